@@ -1,0 +1,3 @@
+from largebatch.cli import main
+
+main()

@@ -1,0 +1,122 @@
+"""Names and sizes of the built-in parts, known without importing torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from largebatch.settings import Settings
+
+# Raise a component's number when a fix changes its results. Runs that use it get new ids, and tables
+# mark the older ones as superseded. `RunSpec.components` gives the names; all others are at 1.
+REVISIONS: dict[str, int] = {}
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class ResNetArgs(Settings):
+    stride: Literal["3x3", "1x1"] = "3x3"
+    zero_gamma: bool = True
+    flavor: Literal["goyal", "caffe"] = "goyal"
+
+
+class TinyResNetArgs(Settings):
+    width: int = Field(16, ge=1, le=1024)
+    zero_gamma: bool = True
+
+
+class AlexNetArgs(Settings):
+    dropout: float = Field(0.5, ge=0, lt=1)
+
+
+class AlexNetBNArgs(AlexNetArgs):
+    bn_position: Literal["input", "output"] = "input"
+
+
+class TinyAlexNetArgs(Settings):
+    norm: Literal["lrn", "bn"] = "bn"
+    dropout: float = Field(0.25, ge=0, lt=1)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a network holds in memory while it trains, counted in numbers, and what it computes."""
+
+    parameters: int
+    activations: int  # kept for the backward pass, per image
+    flops: int  # forward and backward, per image
+
+    def bytes_needed(self, images: int, activation_bytes: int) -> int:
+        # Weights, gradients, two optimizer buffers and a spare; a third more activations as workspace.
+        return 5 * self.parameters * max(4, activation_bytes) + images * self.activations * activation_bytes * 4 // 3
+
+
+@dataclass(frozen=True)
+class Network:
+    args: type[Settings]
+    parameters: int  # with the default arguments, for ImageNet or (tiny networks) for fashion-sample
+    activations_per_pixel: int
+    flops_per_pixel: int
+    image_sizes: range = range(8, 4097)
+
+    def footprint(self, image_size: int) -> Footprint:
+        return Footprint(
+            self.parameters, self.activations_per_pixel * image_size**2, self.flops_per_pixel * image_size**2
+        )
+
+
+ALEXNET_SIZES = range(224, 228)  # its dense layers fit no others
+NETWORKS = {
+    "resnet-50": Network(ResNetArgs, 25_557_032, 428, 484_000),
+    "resnet-101": Network(ResNetArgs, 44_549_160, 633, 928_000),
+    "resnet-152": Network(ResNetArgs, 60_192_808, 885, 1_372_000),
+    "alexnet-caffe": Network(AlexNetArgs, 60_965_224, 75, 80_000, ALEXNET_SIZES),
+    "alexnet-bn": Network(AlexNetBNArgs, 60_965_224, 30, 80_000, ALEXNET_SIZES),
+    "resnet-tiny": Network(TinyResNetArgs, 12_810, 7, 1850),
+    "alexnet-tiny": Network(TinyAlexNetArgs, 40_000, 8, 2100),
+}
+
+_TORCHVISION_FAMILIES = {
+    "alexnet": [""],
+    "convnext_": ["tiny", "small", "base", "large"],
+    "densenet": ["121", "161", "169", "201"],
+    "efficientnet_": [*(f"b{size}" for size in range(8)), "v2_s", "v2_m", "v2_l"],
+    "googlenet": [""],
+    "inception_v3": [""],
+    "maxvit_t": [""],
+    "mnasnet": ["0_5", "0_75", "1_0", "1_3"],
+    "mobilenet_": ["v2", "v3_small", "v3_large"],
+    "regnet_x_": ["400mf", "800mf", "1_6gf", "3_2gf", "8gf", "16gf", "32gf"],
+    "regnet_y_": ["400mf", "800mf", "1_6gf", "3_2gf", "8gf", "16gf", "32gf", "128gf"],
+    "resnet": ["18", "34", "50", "101", "152"],
+    "resnext": ["50_32x4d", "101_32x8d", "101_64x4d"],
+    "shufflenet_v2_x": ["0_5", "1_0", "1_5", "2_0"],
+    "squeezenet1_": ["0", "1"],
+    "swin_": ["t", "s", "b", "v2_t", "v2_s", "v2_b"],
+    "vgg": ["11", "13", "16", "19", "11_bn", "13_bn", "16_bn", "19_bn"],
+    "vit_": ["b_16", "b_32", "l_16", "l_32", "h_14"],
+    "wide_resnet": ["50_2", "101_2"],
+}
+TORCHVISION_MODELS = [family + size for family, sizes in _TORCHVISION_FAMILIES.items() for size in sizes]
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """A data set as published, and the transform that a run on it gets by default."""
+
+    counts: tuple[int, int, int] | None = None  # training images, validation images, classes
+    augmentation: Literal["none", "resized-crop"] = "resized-crop"
+    image_size: int = 224
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    embedded: Path | None = None
+
+
+DATA_SETS = {
+    "imagenet": DataSet((1_281_167, 50_000, 1000)),
+    "fashion-sample": DataSet(
+        (16_384, 4096, 10), "none", 28, (0.286,), (0.353,), Path(__file__).parent / "data" / "fashion-sample"
+    ),
+}

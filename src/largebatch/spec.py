@@ -1,0 +1,241 @@
+"""A run's spec: all that changes the experiment, and the hash that names it."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, JsonValue, Tag, ValidationError, field_validator, model_validator
+
+from largebatch import catalogue
+from largebatch.errors import unknown
+from largebatch.recipe import LARS, OPTIMIZERS, SGD, Adam, Rates, Schedule, Section
+from largebatch.settings import describe
+
+CAFFE_CANVAS = 256  # the side to which "fixed-crop" first resizes every image
+PACK_BY_PATH = "pack"  # the data name of a run file that gives a path, since ids hold no paths
+
+Augmentation = Literal["none", "pad-crop", "resized-crop", "fixed-crop"]
+
+
+def _optimizer_tag(value: Any) -> str | None:
+    name = value.get("name", "sgd") if isinstance(value, Mapping) else getattr(value, "name", None)
+    return f"<{name}>" if name else None
+
+
+Optimizer = Annotated[
+    Annotated[SGD, Tag("<sgd>")] | Annotated[LARS, Tag("<lars>")] | Annotated[Adam, Tag("<adam>")],
+    Discriminator(_optimizer_tag),
+]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """How stored images become the network's input, with every default filled in."""
+
+    augmentation: Augmentation
+    image_size: int
+    padding: int
+    interpolation: str
+    mean: tuple[float, ...] | None  # None stands for the training set's mean image
+    std: tuple[float, ...]
+
+
+class RunSpec(Section):
+    model: str
+    model_args: dict[str, JsonValue] = Field(default_factory=dict)
+    revision: int = Field(1, ge=1)
+    data: str = Field(min_length=1)
+    batch: int = Field(ge=1, le=1 << 24)
+    ghost_batch: int | None = Field(None, ge=1)
+    bn_update: Literal["per-step", "per-group"] = "per-step"
+    epochs: int = Field(ge=1, le=1_000_000)
+    seed: int = Field(0, ge=0, lt=1 << 32)
+    precision: Literal["mixed", "float32", "float64"] = "mixed"
+    # The transform's defaults follow the data.
+    augmentation: Augmentation | None = None
+    image_size: int | None = Field(None, ge=1, le=4096)
+    padding: int | None = Field(None, ge=0, le=4096)
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    # Of pixels scaled to 0..1.
+    mean: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = None
+    std: tuple[Annotated[float, Field(gt=0, le=2)], ...] | None = None
+    mean_image: bool = False
+    # Use only this many images, evenly spaced through the split.
+    train_images: int | None = Field(None, ge=1)
+    val_images: int | None = Field(None, ge=1)
+    optimizer: Optimizer
+    schedule: Schedule = Field(default_factory=Schedule)
+    parent: "RunSpec | None" = None  # the run whose final weights this one starts from
+
+    @field_validator("model")
+    @classmethod
+    def _check_model(cls, model: str) -> str:
+        if ":" in model or "." in model:
+            if not re.fullmatch(r"[^\W\d]\w*(\.\w+)*(?<!\.py):\w+", model):
+                raise ValueError(f'{model!r} should be "module:function", such as "my_net:build" for my_net.py')
+        elif model not in (names := [*catalogue.NETWORKS, *catalogue.TORCHVISION_MODELS]):
+            raise ValueError(unknown("model", model, names))
+        return model
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _check_optimizer_name(cls, section: Any) -> Any:
+        if isinstance(section, Mapping) and str(section.get("name", "sgd")) not in OPTIMIZERS:
+            raise ValueError(unknown("name", section["name"], OPTIMIZERS))
+        return section
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_groups()
+        self._check_transform()
+        self._check_durations()
+        try:
+            arguments = self.arguments
+        except ValidationError as error:
+            raise ValueError("; ".join(f"model_args: {problem}" for problem in describe(error))) from None
+        if "num_classes" in arguments:
+            raise ValueError("model_args: num_classes comes from the data; remove it")
+        if self.parent and self.parent.model != self.model:
+            raise ValueError(f"parent: its model is {self.parent.model!r}, so model must be the same")
+        return self
+
+    def _check_groups(self) -> None:
+        batch, group = self.batch, self.group
+        if batch % group:
+            small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
+            divisor = min([*small, *(batch // size for size in small)], key=lambda size: abs(size - group))
+            raise ValueError(
+                f"ghost_batch = {group} does not divide batch = {batch}; the nearest valid choices are "
+                f"ghost_batch = {divisor} or batch = {max(1, round(batch / group)) * group}"
+            )
+
+    def _check_transform(self) -> None:
+        transform = self.transform
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if values is not None and len(values) not in (1, 3):
+                raise ValueError(f"{name} takes 1 or 3 numbers, not {len(values)}")
+        if self.padding is not None and transform.augmentation != "pad-crop":
+            raise ValueError('padding needs augmentation = "pad-crop"')
+        if self.mean_image and (transform.augmentation != "fixed-crop" or self.mean):
+            raise ValueError('mean_image needs augmentation = "fixed-crop", and no mean')
+        sizes = self.network.image_sizes if self.network else range(1, 4097)
+        if transform.augmentation == "fixed-crop":
+            sizes = range(sizes.start, min(sizes.stop, CAFFE_CANVAS + 1))
+        if transform.image_size not in sizes:
+            raise ValueError(
+                f"image_size = {transform.image_size}: {self.model} with augmentation "
+                f"{transform.augmentation!r} takes {sizes[0]} to {sizes[-1]}"
+            )
+
+    def _check_durations(self) -> None:
+        rates = self.rates
+        warmup = rates.warmup_epochs or 0
+        if warmup > self.epochs:
+            raise ValueError(f"schedule.warmup_epochs = {warmup:g} must be at most epochs = {self.epochs}")
+        for milestone in rates.milestones or ():
+            if not warmup <= milestone < self.epochs:
+                raise ValueError(
+                    f"schedule.milestones: {milestone:g} must be at least {warmup:g}, when the warm-up ends, "
+                    f"and below epochs = {self.epochs}"
+                )
+
+    @property
+    def group(self) -> int:
+        """The number of images over which BN normalises, and the unit dealt to ranks."""
+        return self.ghost_batch or min(32, self.batch)
+
+    @property
+    def groups(self) -> int:
+        return self.batch // self.group
+
+    @property
+    def network(self) -> catalogue.Network | None:
+        return catalogue.NETWORKS.get(self.model)
+
+    @property
+    def own_model(self) -> bool:
+        return ":" in self.model
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The model's arguments, with the defaults of a built-in network filled in."""
+        if self.network is None:
+            return dict(self.model_args)
+        defaults = {}
+        if "zero_gamma" in self.network.args.model_fields and isinstance(self.optimizer, LARS):
+            # Under LARS a tensor grows only in proportion to its own norm, so it must not start at zero.
+            defaults["zero_gamma"] = not self.optimizer.adapts("norm")
+        return self.network.args.model_validate(defaults | self.model_args).model_dump()
+
+    @property
+    def rates(self) -> Rates:
+        return self.schedule.resolve(self.optimizer.lr, self.batch)
+
+    @property
+    def transform(self) -> Transform:
+        return self.transform_for(catalogue.DATA_SETS.get(self.data, catalogue.DataSet()))
+
+    def transform_for(self, data: catalogue.DataSet) -> Transform:
+        augmentation = self.augmentation or data.augmentation
+        size = 224 if augmentation in ("resized-crop", "fixed-crop") else data.image_size
+        if self.network and self.network.image_sizes == catalogue.ALEXNET_SIZES:
+            size = 227
+        return Transform(
+            augmentation,
+            self.image_size or size,
+            (4 if self.padding is None else self.padding) if augmentation == "pad-crop" else 0,
+            self.interpolation,
+            None if self.mean_image else self.mean or data.mean,
+            self.std or data.std,
+        )
+
+    @property
+    def components(self) -> list[str]:
+        """The keys of `catalogue.REVISIONS` that bear on this run."""
+        transform = self.transform.augmentation
+        return ["training", f"model:{self.model}", f"optimizer:{self.optimizer.name}", f"transform:{transform}"]
+
+    def resolved(self) -> dict[str, Any]:
+        """What the hash covers. None is left out, so a field added later must be None when it is unused."""
+        plain = {"model", "revision", "data", "batch", "bn_update", "epochs", "seed", "precision"}
+        values = self.model_dump(include=plain | {"train_images", "val_images"}) | {
+            "model_args": self.arguments,
+            "ghost_batch": self.group,
+            "transform": _without_none(asdict(self.transform)),
+            "optimizer": _without_none(self.optimizer.resolved()),
+            "rates": _without_none(asdict(self.rates)),
+            "parent": self.parent.hash if self.parent else None,
+        }
+        rounded: dict[str, Any] = json.loads(
+            json.dumps(_without_none(values)), parse_float=lambda text: float(f"{float(text):.12g}") + 0.0
+        )
+        return rounded
+
+    @property
+    def hash(self) -> str:
+        return self._hash_at([catalogue.REVISIONS.get(name, 1) for name in self.components])
+
+    @property
+    def superseded_hashes(self) -> list[str]:
+        """The hashes that this spec had before fixes changed its results."""
+        history = [range(1, catalogue.REVISIONS.get(name, 1) + 1) for name in self.components]
+        return [self._hash_at(list(revisions)) for revisions in list(itertools.product(*history))[:-1]]
+
+    def _hash_at(self, revisions: list[int]) -> str:
+        raised = {name: number for name, number in zip(self.components, revisions, strict=True) if number > 1}
+        return hashlib.sha256(json.dumps([self.resolved(), raised], sort_keys=True).encode()).hexdigest()[:12]
+
+    def as_given(self) -> dict[str, Any]:
+        """Plain values from which `parse` rebuilds this spec."""
+        values = self.model_dump(mode="json", exclude_unset=True)
+        values["optimizer"]["name"] = self.optimizer.name
+        return values | ({"parent": self.parent.as_given()} if self.parent else {})
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

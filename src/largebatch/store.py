@@ -1,0 +1,163 @@
+"""The results folder, which is the only state. A run's id is `<spec hash>-<data fingerprint>`."""
+
+import csv
+import io
+from collections import defaultdict
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from largebatch.files import check_format, read_json, write_json
+from largebatch.locks import is_locked, locked
+from largebatch.spec import RunSpec
+
+FORMAT = 1
+CHECKPOINTS = f"checkpoint-{'[0-9]' * 9}.pt"
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """The data that a run saw."""
+
+    fingerprint: str
+    train_images: int
+    val_images: int
+    classes: int
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.train_images, self.val_images, self.classes
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    """The complete rows of a log that may be growing, or may have been cut off in mid-line."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.stem.removeprefix("checkpoint-"))
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def metrics_csv(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def steps_csv(self) -> Path:
+        return self.path / "steps.csv"
+
+    @property
+    def launch_folder(self) -> Path:
+        """Console output and what else belongs to the machine and not to the result."""
+        return self.path / "launch"
+
+    @property
+    def pack_link(self) -> Path:
+        return self.launch_folder / "pack"
+
+    @property
+    def recorded_model(self) -> Path:
+        """The Python files of the user's model, which are kept with the logs."""
+        return self.path / "model"
+
+    @property
+    def frozen_model(self) -> Path:
+        """Those, and the other files that the model reads, which may be private. Workers import this copy."""
+        return self.launch_folder / "model"
+
+    def create(self, spec: RunSpec, data: DataRecord, parent: "Run | None") -> None:
+        if not (self.path / "spec.json").exists():
+            record = {
+                "format": FORMAT,
+                "spec": spec.as_given(),
+                "resolved": spec.resolved(),
+                "data": asdict(data),
+                "parent": parent and parent.id,
+            }
+            write_json(self.path / "spec.json", record)
+
+    def record(self) -> dict[str, Any]:
+        record = read_json(self.path / "spec.json")
+        check_format(self.path / "spec.json", record, FORMAT)
+        return record
+
+    def data(self) -> DataRecord:
+        return DataRecord(**self.record()["data"])
+
+    def result(self) -> dict[str, Any] | None:
+        """Present once the run has finished or diverged."""
+        path = self.path / "result.json"
+        return read_json(path) if path.exists() else None
+
+    def finish(self, result: dict[str, Any]) -> None:
+        write_json(self.path / "result.json", result)
+
+    def source_digests(self) -> list[str]:
+        """The versions of the user's model that count as this run's. Empty for other models."""
+        path = self.path / "model.json"
+        return list(read_json(path)["digests"]) if path.exists() else []
+
+    def attempt_paths(self) -> list[Path]:
+        return sorted(self.path.glob("attempts/*.json"))
+
+    def last_attempt(self) -> dict[str, Any] | None:
+        paths = self.attempt_paths()
+        return read_json(paths[-1]) if paths else None
+
+    @property
+    def scratch_link(self) -> Path:
+        """Where the site keeps the checkpoints of an unfinished run, if not in its folder."""
+        return self.launch_folder / "scratch"
+
+    def checkpoint_path(self, step: int, final: bool = False) -> Path:
+        folder = self.scratch_link if self.scratch_link.is_dir() and not final else self.path
+        return folder / f"checkpoint-{step:09d}.pt"
+
+    def saved_step(self) -> int:
+        return max((checkpoint_step(path) for path in self.checkpoints()), default=0)
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted([*self.path.glob(CHECKPOINTS), *self.scratch_link.glob(CHECKPOINTS)], key=checkpoint_step)
+
+    def writing(self, patience_s: float = 10.0) -> AbstractContextManager[None]:
+        """Be the run's only writer."""
+        return locked(self.path / ".lock", patience_s, f"run {self.id} is being trained by another process")
+
+    def has_writer(self) -> bool:
+        return is_locked(self.path / ".lock")
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @property
+    def launch_folder(self) -> Path:
+        """Job scripts, their output and the frozen code."""
+        return self.root / "launch"
+
+    def run(self, run_id: str) -> Run:
+        return Run(self.root / "runs" / run_id)
+
+    def find(self, spec_hash: str) -> list[Run]:
+        """The spec's runs, one for each data set that it ran on, as of this store's first search."""
+        return self._runs_by_hash.get(spec_hash, [])
+
+    @cached_property
+    def _runs_by_hash(self) -> dict[str, list[Run]]:
+        runs = defaultdict(list)
+        for path in sorted(self.root.glob("runs/*/spec.json")):
+            runs[path.parent.name.partition("-")[0]].append(Run(path.parent))
+        return runs
