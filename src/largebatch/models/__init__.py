@@ -1,0 +1,1 @@
+"""Networks, and the layers that make them independent of the placement."""

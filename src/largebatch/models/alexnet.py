@@ -1,0 +1,85 @@
+"""AlexNet as NVCaffe defines it for You et al. (models/bvlc_alexnet and models/alexnet_bn), and a small one."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from largebatch.models.resnet import pool_to
+
+# Inputs, outputs, kernel, stride, padding, groups.
+CONVOLUTIONS = {
+    1: (3, 96, 11, 4, 0, 1),
+    2: (96, 256, 5, 1, 2, 2),
+    3: (256, 384, 3, 1, 1, 1),
+    4: (384, 384, 3, 1, 1, 2),
+    5: (384, 256, 3, 1, 1, 2),
+}
+POOLED = (1, 2, 5)
+
+
+class LocalResponseNorm(nn.Module):
+    """x / (1 + alpha * mean of x^2 over 5 channels)^0.75. Unlike torch's, it keeps channels-last."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        channels = inputs.shape[1]
+        squares = nn.functional.pad(inputs.movedim(1, -1).square(), (2, 2))
+        total = sum((squares[..., start : start + channels] for start in range(1, 5)), squares[..., :channels])
+        # In bf16, adding 1 would round the rest away.
+        base = 1 + 1e-4 / 5 * total.to(torch.promote_types(total.dtype, torch.float32))
+        return (inputs * base.pow(-0.75).movedim(-1, 1)).to(inputs.dtype)
+
+
+def _filled(layer: nn.Conv2d | nn.Linear, std: float, bias: float | None) -> nn.Module:
+    nn.init.normal_(layer.weight, std=std)
+    if layer.bias is not None and bias is not None:
+        nn.init.constant_(layer.bias, bias)
+    return layer
+
+
+def alexnet(num_classes: int, dropout: float, bn_position: str | None = None) -> nn.Module:
+    """With LRN; or with plain BN at the "input" of conv2-5 (train_val2); or affine BN at each "output"."""
+    biases: list[float | None] = [0.0, 0.1, 0.0, 0.1, 0.1, 0.0]  # conv1 to conv5, fc8
+    if bn_position:
+        biases = [0.01] * 6 if bn_position == "input" else [None, None, None, None, 0.1, 0.0]
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, (inputs, outputs, kernel, stride, padding, groups) in CONVOLUTIONS.items():
+        if bn_position == "input" and number > 1:
+            layers[f"bn{number}"] = nn.BatchNorm2d(inputs, eps=1e-4, affine=False)
+        bias = biases[number - 1]
+        convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, bias=bias is not None)
+        layers[f"conv{number}"] = _filled(convolution, 0.01, bias)
+        if bn_position == "output":
+            layers[f"bn{number}"] = nn.BatchNorm2d(outputs, eps=1e-4)
+        layers[f"relu{number}"] = nn.ReLU(True)
+        if bn_position is None and number <= 2:
+            layers[f"norm{number}"] = LocalResponseNorm()
+        if number in POOLED:
+            layers[f"pool{number}"] = nn.MaxPool2d(3, 2, ceil_mode=True)
+    layers["flatten"] = nn.Flatten()
+    for number, inputs in ((6, 256 * 6 * 6), (7, 4096)):
+        layers[f"fc{number}"] = _filled(nn.Linear(inputs, 4096), 0.005, 0.1)
+        layers[f"relu{number}"] = nn.ReLU(True)
+        layers[f"drop{number}"] = nn.Dropout(dropout)
+    layers["fc8"] = _filled(nn.Linear(4096, num_classes), 0.01, biases[5])
+    return nn.Sequential(layers)
+
+
+def tiny_alexnet(num_classes: int, channels: int, image_size: int, norm: str, dropout: float) -> nn.Module:
+    """Two convolutions and two dense layers, with LRN or BN between the convolutions."""
+    return nn.Sequential(
+        OrderedDict(
+            conv1=_filled(nn.Conv2d(channels, 16, 4, 4), 0.1, 0.1),
+            relu1=nn.ReLU(True),
+            norm1=LocalResponseNorm() if norm == "lrn" else nn.BatchNorm2d(16, eps=1e-4, affine=False),
+            conv2=_filled(nn.Conv2d(16, 32, 3, padding=1), 0.05, 0.1),
+            relu2=nn.ReLU(True),
+            fit=pool_to(7, image_size // 4),
+            pool2=nn.MaxPool2d(3, 2),
+            flatten=nn.Flatten(),
+            fc3=_filled(nn.Linear(32 * 3 * 3, 128), 0.05, 0.1),
+            relu3=nn.ReLU(True),
+            drop3=nn.Dropout(dropout),
+            fc4=_filled(nn.Linear(128, num_classes), 0.05, 0.01),
+        )
+    )

@@ -1,0 +1,105 @@
+"""From a spec to a network whose arithmetic does not depend on the placement."""
+
+import importlib
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from largebatch.errors import UserError, unknown
+from largebatch.models.alexnet import alexnet, tiny_alexnet
+from largebatch.models.context import PassContext
+from largebatch.models.dropout import use_keyed_dropout
+from largebatch.models.ghost import use_ghost_norm
+from largebatch.models.resnet import TinyResNet, resnet
+from largebatch.spec import RunSpec
+
+IMAGENET_NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    **{f"resnet-{depth}": partial(resnet, depth) for depth in (50, 101, 152)},
+    "alexnet-caffe": alexnet,
+    "alexnet-bn": alexnet,
+}
+# These adapt to the images' channels and size.
+TINY_NETWORKS: dict[str, Callable[..., nn.Module]] = {"resnet-tiny": TinyResNet, "alexnet-tiny": tiny_alexnet}
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a network has to be run."""
+
+    channels: int
+    channels_last: bool = True
+    one_group: bool = False  # one group per forward pass, with the generators reseeded for each
+
+
+@dataclass(frozen=True)
+class Model:
+    network: nn.Module
+    context: PassContext
+    norm_layers: list[tuple[_BatchNorm, float | None]]
+
+
+def seed_generators(seed: int) -> None:
+    """Seed every global generator from which a model might draw."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def logits_of(output: Any) -> Tensor:
+    """Auxiliary heads, which some models return after their logits, take no part in the loss."""
+    logits: Tensor = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    return logits
+
+
+def build_model(spec: RunSpec, classes: int, form: Form) -> Model:
+    """The initial weights are drawn on the CPU in float32, so they are the same on every device."""
+    factory = _factory(spec, form.channels)  # importing the user's module may draw or seed
+    seed_generators(spec.seed)
+    network = factory(num_classes=classes, **spec.arguments)
+    if not isinstance(network, nn.Module):
+        raise UserError(f"model: {spec.model} returned a {type(network).__name__}, not a torch.nn.Module")
+    if any(map(nn.parameter.is_lazy, [*network.parameters(), *network.buffers()])):
+        with torch.no_grad():
+            network.eval()(torch.zeros(2, form.channels, *[spec.transform.image_size] * 2))
+    context = PassContext(spec.group)
+    if not form.one_group:
+        use_keyed_dropout(network, context)
+    if form.channels_last:
+        network.to(memory_format=torch.channels_last)
+    return Model(network.train(), context, use_ghost_norm(network, context))
+
+
+def _factory(spec: RunSpec, channels: int) -> Callable[..., Any]:
+    if spec.model in IMAGENET_NETWORKS:
+        return IMAGENET_NETWORKS[spec.model]
+    if spec.model in TINY_NETWORKS:
+        return partial(TINY_NETWORKS[spec.model], channels=channels, image_size=spec.transform.image_size)
+    if not spec.own_model:
+        from torchvision import models
+
+        two_headed = spec.model in ("googlenet", "inception_v3")
+        return partial(
+            models.get_model, spec.model, **({"aux_logits": False, "init_weights": True} if two_headed else {})
+        )
+    module_name, _, function = spec.model.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(
+            f"model: no module {module_name!r} is beside the run file, in the working directory or installed"
+        ) from None
+    callables: dict[str, Callable[..., Any]] = {name: value for name, value in vars(module).items() if callable(value)}
+    if function not in callables:
+        raise UserError(f"model: in {module_name}, {unknown('function', function, callables)}")
+    return callables[function]

@@ -1,0 +1,63 @@
+"""BN running statistics, defined over the global sequence of groups whatever the placement.
+
+With momentum m and G groups in a step, a step turns r into
+  per-step  (Goyal):   (1 - m) r + m mean(s_g)
+  per-group (Hoffer):  (1 - m)^G r + sum of m (1 - m)^(G - 1 - g) s_g, which is one update per group.
+Both are linear. So each rank adds its own groups times the number of ranks, and the mean over the ranks is
+the true value: they need to communicate only to evaluate or save.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from largebatch.spec import RunSpec
+
+
+class RunningStatistics:
+    def __init__(self, layers: list[tuple[_BatchNorm, float | None]], spec: RunSpec, ranks: int) -> None:
+        self.layers, self.ranks = layers, ranks
+        self.groups, self.per_group = spec.groups, spec.bn_update == "per-group"
+        self._updated: set[int] = set()
+
+    def absorb(self, statistics: list[tuple[int, Tensor]], groups: range, step: int, first_pass: bool) -> None:
+        """Add one forward pass, which held `groups` of the step's batch."""
+        calls = defaultdict(list)
+        for layer, values in statistics:
+            calls[layer].append(values)
+        by_momentum = defaultdict(list)
+        for layer in calls:
+            by_momentum[self.layers[layer][1]].append(layer)
+        self._updated |= calls.keys()
+        for momentum, layers in by_momentum.items():
+            # A layer that runs twice in a pass counts once, with the mean of its calls.
+            merged = [each[0] if len(each := calls[layer]) == 1 else torch.stack(each).mean(0) for layer in layers]
+            values = torch.cat([each.flatten(1) for each in merged], 1)
+            kept, weights = self._weights(momentum, groups, step, values)
+            buffers = self._buffers(layers)
+            if first_pass:
+                torch._foreach_mul_(buffers, kept)
+            update = (values * weights).sum(0).split([len(buffer) for buffer in buffers])
+            torch._foreach_add_(buffers, update, alpha=self.ranks)
+
+    def _weights(self, momentum: float | None, groups: range, step: int, like: Tensor) -> tuple[float, Tensor | float]:
+        """The factor on the old value, and on each group's statistics."""
+        if momentum is None:  # torch's cumulative average
+            return step / (step + 1), 1 / ((step + 1) * self.groups)
+        if not self.per_group:
+            return 1 - momentum, momentum / self.groups
+        later = self.groups - 1 - torch.arange(groups.start, groups.stop, dtype=like.dtype, device=like.device)
+        return (1 - momentum) ** self.groups, momentum * (1 - momentum) ** later[:, None]
+
+    def _buffers(self, layers: list[int] | range) -> list[Tensor]:
+        modules = [self.layers[layer][0] for layer in layers]
+        return [buffer for each in modules for buffer in (each.running_mean, each.running_var) if buffer is not None]
+
+    def shares(self, steps_done: int) -> list[Tensor]:
+        """The buffers to average over the ranks. Also brings each layer's count of updates up to date."""
+        for layer in self._updated:
+            if (count := self.layers[layer][0].num_batches_tracked) is not None:
+                count.fill_(steps_done * (self.groups if self.per_group else 1))
+        return self._buffers(range(len(self.layers)))

@@ -1,0 +1,108 @@
+"""SGD, LARS and Adam on torch's fused kernels. Nothing here reads a value back from the device.
+
+With d = g + weight_decay * w, and the rate outside the buffer (torch; Goyal et al., equation 9):
+    u <- m u + d;  w <- w - lr u
+With the rate inside (Caffe; their equation 10), where the correction c is lr / previous lr, or else 1:
+    v <- m c v + lr d;  w <- w - v
+LARS first multiplies each tensor's d by its trust ratio.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from largebatch.optim.lars import adapt
+from largebatch.recipe import LARS, SGD, Adam
+
+NORM_LAYERS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+def parameter_kinds(network: nn.Module) -> dict[str, str]:
+    """Whether each trained parameter is a "norm", a "bias" or a "weight"."""
+    kinds = {}
+    for name, parameter in network.named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        if parameter.requires_grad:
+            is_norm = isinstance(network.get_submodule(owner), NORM_LAYERS)
+            kinds[name] = "norm" if is_norm else "bias" if leaf == "bias" or leaf.endswith("_bias") else "weight"
+    return kinds
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A parameter and the optimizer's state for it."""
+
+    weight: Tensor
+    state: list[Tensor]
+
+
+class Optimizer:
+    def __init__(self, settings: SGD | LARS | Adam, network: nn.Module) -> None:
+        self.settings = settings
+        self.previous_lr = 0.0
+        self.slots: dict[str, _Slot] = {}
+        self.groups: dict[tuple[float, bool], list[_Slot]] = {}  # by weight decay and whether LARS adapts
+        for name, kind in parameter_kinds(network).items():
+            weight = network.get_parameter(name)
+            state = [torch.zeros_like(weight)]
+            if isinstance(settings, Adam):
+                state += [torch.zeros_like(weight), torch.zeros((), device=weight.device)]
+            self.slots[name] = _Slot(weight, state)
+            decay = 0.0 if kind in settings.undecayed else settings.weight_decay
+            adapted = isinstance(settings, LARS) and settings.adapts(kind)
+            self.groups.setdefault((decay, adapted), []).append(self.slots[name])
+
+    def gradients(self) -> list[Tensor]:
+        return [slot.weight.grad for slot in self.slots.values() if slot.weight.grad is not None]
+
+    def clear_gradients(self) -> None:
+        for slot in self.slots.values():
+            slot.weight.grad = None
+
+    @torch.no_grad()
+    def step(self, lr: float, skip: Tensor | None = None) -> None:
+        """Update from the whole batch's mean gradient, which is used up. A `skip` of 1 changes nothing."""
+        settings = self.settings
+        if settings.clip_norm:
+            nn.utils.clip_grad_norm_([slot.weight for slot in self.slots.values()], settings.clip_norm, foreach=True)
+        if isinstance(settings, SGD) and settings.momentum_correction and self.previous_lr not in (0.0, lr):
+            torch._foreach_mul_([slot.state[0] for slot in self.slots.values()], lr / self.previous_lr)
+        self.previous_lr = lr
+        for (decay, adapted), group in self.groups.items():
+            if slots := [slot for slot in group if slot.weight.grad is not None]:
+                self._update(slots, lr, decay, adapted, skip)
+
+    def _update(self, slots: list[_Slot], lr: float, decay: float, adapted: bool, skip: Tensor | None) -> None:
+        settings = self.settings
+        weights = [slot.weight for slot in slots]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        first, *others = map(list, zip(*(slot.state for slot in slots), strict=True))
+        shared: dict[str, Any] = {"fused": True, "found_inf": skip, "maximize": False}
+        if isinstance(settings, Adam):
+            beta1, beta2 = settings.betas
+            shared |= {"amsgrad": False, "beta1": beta1, "beta2": beta2, "eps": settings.eps}
+            adam(weights, gradients, first, others[0], [], others[1], lr=lr, weight_decay=decay, **shared)
+            return
+        inside = settings.rule.lr_in_buffer if isinstance(settings, LARS) else settings.lr_in_buffer
+        if isinstance(settings, LARS) and adapted:
+            adapt(settings.rule, weights, gradients, lr, decay)
+            decay = 0.0
+        if inside:
+            torch._foreach_mul_(gradients, lr)
+            lr, decay = 1.0, decay * lr
+        shared |= {"momentum": settings.momentum, "nesterov": isinstance(settings, SGD) and settings.nesterov}
+        sgd(weights, gradients, first, lr=lr, weight_decay=decay, dampening=0.0, **shared)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"previous_lr": self.previous_lr, "slots": {name: slot.state for name, slot in self.slots.items()}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.previous_lr = saved["previous_lr"]
+        for name, slot in self.slots.items():
+            for tensor, value in zip(slot.state, saved["slots"][name], strict=True):
+                tensor.copy_(value)  # keeps the parameter's memory layout, which the fused kernels rely on

@@ -1,0 +1,94 @@
+"""The worker's choices for its device: number type, micro-batch, compilation and loader workers."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from largebatch.models.probe import Traits
+from largebatch.placement import Placement, check_group_fits
+from largebatch.process import keep_freed_memory
+from largebatch.spec import RunSpec
+
+# Activations in one forward pass: what a CPU keeps near its cache, and beyond which a GPU gains nothing.
+PASS_ACTIVATIONS = {"cpu": 3_000_000, "cuda": 8_000_000_000}
+USABLE_GPU_MEMORY = 0.8
+# Rough eager speeds, which decide only whether a run lasts long enough to repay its compilation.
+ACTIVATIONS_PER_S = {"cpu": 5e7, "cuda": 5e10}  # per core; per GPU
+GPU_PASS_S = 0.005
+COMPILE_ABOVE_S = {"cpu": 3600.0, "cuda": 300.0}
+
+
+@dataclass(frozen=True)
+class Compute:
+    weight_type: torch.dtype
+    autocast_type: torch.dtype | None
+    micro_batch: int
+    compile: bool
+    loader_workers: int
+
+    @property
+    def number_type(self) -> torch.dtype:
+        return self.autocast_type or self.weight_type
+
+
+def autocast_type(precision: str, capability: tuple[int, int] | None) -> torch.dtype | None:
+    """bf16 is native from compute capability 8.0, and fp16 tensor cores exist from 7.0. None is a CPU."""
+    if precision != "mixed" or capability is None or capability < (7, 0):
+        return None
+    return torch.bfloat16 if capability >= (8, 0) else torch.float16
+
+
+def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.device, steps: int) -> Compute:
+    """The choice rests on sizes and never on a timing, so a repeated run rounds in the same way."""
+    cuda, footprint = device.type == "cuda", traits.footprint
+    weight_type = torch.float64 if spec.precision == "float64" else torch.float32
+    autocast = autocast_type(spec.precision, torch.cuda.get_device_capability(device) if cuda else None)
+    width = (autocast or weight_type).itemsize
+    memory = _memory(device)
+    check_group_fits(spec, footprint, memory, width)
+
+    share = -(-spec.groups // placement.ranks) * spec.group
+    fixed = footprint.bytes_needed(0, width)
+    fitting = int(USABLE_GPU_MEMORY * memory - fixed) // (footprint.bytes_needed(1, width) - fixed)
+    images = placement.micro_batch or min(PASS_ACTIVATIONS[device.type] // footprint.activations, fitting)
+    micro_batch = spec.group if traits.form.one_group else max(1, min(images, share) // spec.group) * spec.group
+
+    step_s = share * footprint.activations / ACTIVATIONS_PER_S[device.type]
+    step_s = max(step_s, GPU_PASS_S * share / micro_batch) if cuda else step_s / placement.cores_per_rank
+    wanted = step_s * steps > COMPILE_ABOVE_S[device.type] if placement.compile is None else placement.compile
+    workers = placement.loader_workers
+    if workers is None:  # on a CPU, training needs the cores more than loading does
+        workers = min(placement.cores_per_rank - 1, 32) if cuda else placement.cores_per_rank // 16
+    # Compiled code would draw other random numbers than eager code.
+    return Compute(
+        weight_type, autocast, micro_batch, wanted and not traits.form.one_group and can_compile(device), workers
+    )
+
+
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return int(Path("/proc/meminfo").read_text().split()[1]) * 1024
+
+
+def can_compile(device: torch.device) -> bool:
+    """Try it: Triton, a C++ compiler and Python's headers may each be missing or unfit for the device."""
+    try:
+        torch.compile(lambda values: values.cos() + 1, fullgraph=True)(torch.zeros(8, device=device))
+    except Exception as error:
+        warnings.warn(f"training without torch.compile, which fails here: {error}", stacklevel=1)
+        return False
+    return True
+
+
+def tune_process(spec: RunSpec, placement: Placement, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_num_threads(1)
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = spec.precision == "mixed"
+    else:
+        torch.set_num_threads(placement.cores_per_rank)
+        keep_freed_memory()

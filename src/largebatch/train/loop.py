@@ -1,0 +1,168 @@
+"""The training loop: resume, step, log, evaluate, save, and stop."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from largebatch.pulse import Pulse
+from largebatch.store import read_rows
+from largebatch.sync.world import World
+from largebatch.task import Task
+from largebatch.train import checkpoint
+from largebatch.train.attempt import Attempt
+from largebatch.train.logs import METRIC_COLUMNS, STEP_COLUMNS, CsvLog, logs_step
+from largebatch.train.reports import Report, Reports
+from largebatch.train.trainer import Trainer
+
+Outcome = Literal["finished", "diverged", "paused", "stopped"]
+
+FLUSH_S = 2.0
+# A checkpoint is due after 100 times as long as the last one took, within these bounds.
+CHECKPOINT_S = (30.0, 600.0)
+
+
+@dataclass
+class EpochTotals:
+    loss_sum: float = 0.0
+    errors: float = 0.0
+    skipped_steps: int = 0
+    train_s: float = 0.0
+    data_wait_s: float = 0.0
+
+
+def train(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any] | None = None) -> Outcome:
+    """Train until the run ends, `task.stop_after` is reached, or any rank is asked to stop.
+
+    `launch` is what the launcher adds to the attempt's record.
+    """
+    loop = Loop(task, Trainer(task, world, pulse), launch or {})
+    try:
+        outcome = loop.run()
+    except Exception:
+        with suppress(OSError):  # the disk may be the cause
+            loop.attempt.end("failed")
+        raise
+    loop.attempt.end(outcome)
+    if world.leader and outcome in ("finished", "diverged"):
+        loop.write_result(outcome)
+    world.gather(None)  # no rank leaves, and so ends the job, before all is on disk
+    return outcome
+
+
+class Loop:
+    def __init__(self, task: Task, trainer: Trainer, launch: Mapping[str, Any]) -> None:
+        self.task, self.trainer = task, trainer
+        self.leader = trainer.world.leader
+        self.epoch = EpochTotals()
+        self._resume()
+        self.attempt = Attempt(task, trainer, launch)
+        self.last_reported = trainer.steps_done
+        if self.leader:
+            self.steps_log = CsvLog(task.run.steps_csv, STEP_COLUMNS, trainer.steps_done)
+            self.metrics_log = CsvLog(task.run.metrics_csv, METRIC_COLUMNS, trainer.steps_done)
+        self.flush_due = time.monotonic()
+        self.checkpoint_due = time.monotonic() + CHECKPOINT_S[0]
+
+    def _resume(self) -> None:
+        run = self.task.run
+        if self.leader and self.task.site.checkpoint_folder:
+            checkpoint.use_scratch(run, self.task.site.checkpoint_folder)
+        path = self.trainer.world.gather(checkpoint.newest_whole(run) if self.leader else None)[0]
+        if path:
+            saved = checkpoint.load(run, path)
+            self.trainer.load_state_dict(saved)
+            self.epoch = EpochTotals(**saved["epoch_totals"])
+        elif self.task.parent:
+            self.trainer.network.load_state_dict(checkpoint.final_weights(self.task.parent))
+
+    def run(self) -> Outcome:
+        trainer, reports = self.trainer, Reports(self.trainer.world)
+        last_step = min(trainer.total_steps, self.task.stop_after or trainer.total_steps)
+        while trainer.steps_done < last_step:
+            started, waited = time.perf_counter(), trainer.data_wait_s
+            totals = trainer.step()
+            step = trainer.steps_done
+            reports.send(
+                step, totals, trainer.pulse.stop_requested, self.leader and time.monotonic() > self.checkpoint_due
+            )
+            epoch_ends = step % trainer.steps_per_epoch == 0
+            save = step == last_step or step % (self.task.checkpoint_steps or math.inf) == 0
+            received = reports.receive(everything=epoch_ends or save)
+            self.epoch.train_s += time.perf_counter() - started
+            self.epoch.data_wait_s += trainer.data_wait_s - waited
+            if not all(map(self._record, received)) or (epoch_ends and not self._end_epoch()):
+                return "diverged"
+            stop = any(report.stop for report in received)
+            if save or stop or any(report.save for report in received):
+                self._save()
+            if stop and step < last_step:
+                return "stopped"
+        return "finished" if trainer.steps_done == trainer.total_steps else "paused"
+
+    def _record(self, report: Report) -> bool:
+        """Log a step. Returns whether its loss is finite."""
+        self.last_reported = report.step
+        self.epoch.loss_sum += report.loss_sum
+        self.epoch.errors += report.errors
+        self.epoch.skipped_steps += report.skipped
+        loss = report.loss_sum / self.task.spec.batch
+        if self.leader and (logs_step(report.step, self.trainer.total_steps) or not math.isfinite(loss)):
+            lr = self.trainer.rate(report.step - 1)
+            self.steps_log.add({"step": report.step, "lr": lr, "loss": loss, "skipped": int(report.skipped)})
+            if time.monotonic() > self.flush_due:
+                self._flush()
+        return math.isfinite(loss)
+
+    def _end_epoch(self) -> bool:
+        """Evaluate and log. Returns whether the weights are finite."""
+        trainer, totals = self.trainer, self.epoch
+        if not trainer.weights_are_finite():
+            return False
+        images = trainer.steps_per_epoch * self.task.spec.batch
+        row = trainer.evaluate() | {
+            "epoch": trainer.steps_done // trainer.steps_per_epoch,
+            "step": trainer.steps_done,
+            "lr": trainer.rate(trainer.steps_done - 1),
+            "train_loss": totals.loss_sum / images,
+            "train_top1_error": 100 * totals.errors / images,
+            "images_per_s": round(images / totals.train_s, 2),
+            "data_wait_s": round(totals.data_wait_s, 3),
+            "train_s": round(totals.train_s, 3),
+            "ranks": trainer.world.size,
+            "skipped_steps": totals.skipped_steps,
+        }
+        self.epoch = EpochTotals()
+        if self.leader:
+            self.metrics_log.add(row)
+            self._flush()
+        return True
+
+    def _flush(self, durable: bool = False) -> None:
+        self.steps_log.flush(durable)
+        self.metrics_log.flush(durable)
+        self.flush_due = time.monotonic() + FLUSH_S
+
+    def _save(self) -> None:
+        started = time.monotonic()
+        self.trainer.pulse.beat(slow=True)
+        state = self.trainer.state_dict() | {"epoch_totals": asdict(self.epoch)}
+        if self.leader and self.trainer.weights_are_finite():  # else the last good checkpoint stays
+            self._flush(durable=True)  # a checkpoint must never be ahead of the logs
+            checkpoint.save(self.task.run, state)
+            self.attempt.still_running()
+        ended = time.monotonic()
+        self.checkpoint_due = ended + min(max(100 * (ended - started), CHECKPOINT_S[0]), CHECKPOINT_S[1])
+
+    def write_result(self, state: str) -> None:
+        run = self.task.run
+        self._flush(durable=True)
+        checkpoint.keep_only_newest(run)
+        epochs = read_rows(run.metrics_csv)
+        result = {"state": state, "steps": self.last_reported, "epochs": len(epochs)}
+        if state == "finished":
+            result |= {name: float(epochs[-1][name]) for name in ("val_top1_error", "val_top5_error")}
+            result["val_count"] = int(epochs[-1]["val_count"])
+        run.finish(result)
