@@ -1,0 +1,147 @@
+"""Plans, states and tables on a terminal."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from largebatch.launch import budget
+from largebatch.launch.plan import Plan
+from largebatch.launch.status import RunStatus
+
+ENDED = ("finished", "diverged", "failed")
+
+
+def columns(lines: Sequence[Sequence[str]]) -> str:
+    """Plain aligned text, which is never cut to the terminal's width: run ids must stay whole."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "unknown"
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 90
+        else f"{seconds / 60:.0f} min"
+        if seconds < 5400
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def counts(runs: list[RunStatus]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items())
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def hours_line(plan: Plan, runs: list[RunStatus]) -> str:
+    unit = "GPU-hours" if plan.profile.gpus_per_node else "GPU-hours (here: hours per rank)"
+    left = [run for run in runs if run.gpu_hours_left != 0]
+    known = [run for run in left if run.gpu_hours_left is not None]
+    basis = " and ".join(sorted({"measured" if run.time_is_measured else "estimated" for run in known}))
+    spent, needed = sum(run.gpu_hours_spent for run in runs), sum(run.gpu_hours_left or 0 for run in known)
+    text = f"{unit}: {_hours(spent)} spent, {_hours(needed)} left" + (f" ({basis})" if basis else "")
+    return text + (f", and {len(left) - len(known)} runs of unknown cost" if left != known else "")
+
+
+def plan_text(plan: Plan, runs: list[RunStatus]) -> str:
+    lines = [
+        [
+            "run",
+            "cell",
+            "batch",
+            "BN group",
+            "nodes",
+            "GPUs" if plan.profile.gpus_per_node else "ranks",
+            "images per rank",
+            "time",
+            "state",
+        ]
+    ]
+    for planned, run in zip(plan.runs, runs, strict=True):
+        spec, placement = planned.task.spec, planned.task.placement
+        shares = dict.fromkeys(
+            groups * spec.group for groups in (spec.groups // placement.ranks, -(-spec.groups // placement.ranks))
+        )
+        numbers = (spec.batch, spec.group, placement.nodes, placement.ranks, " or ".join(map(str, shares)))
+        lines.append([run.run, run.label, *map(str, numbers), _time_left(run), run.state])
+    final, peak = budget.disk_bytes(plan)
+    disk = f"Disk for checkpoints: {size(final)} in the end, at most {size(peak)} meanwhile"
+    return "\n".join([columns(lines), "", f"{len(runs)} runs: {counts(runs)}", hours_line(plan, runs), disk])
+
+
+def _time_left(run: RunStatus) -> str:
+    if run.seconds_left == 0:
+        return ""
+    return ("" if run.time_is_measured or run.seconds_left is None else "~") + duration(run.seconds_left)
+
+
+def status_text(plan: Plan, runs: list[RunStatus]) -> str:
+    lines = [["run", "cell", "state", "epoch", "error", "images/s", "time left", "restarts", "job", "reason"]]
+    for run in runs:
+        error = "" if run.val_top1_error is None else f"{run.val_top1_error:.2f}%"
+        speed = "" if run.images_per_s is None else f"{run.images_per_s:,.0f}"
+        reason = (run.reason or "").partition("\n")[0]
+        lines.append(
+            [
+                run.run,
+                run.label,
+                run.state,
+                f"{run.epoch}/{run.epochs}",
+                error,
+                speed,
+                _time_left(run),
+                str(run.restarts),
+                run.job or "",
+                reason,
+            ]
+        )
+    return "\n".join([columns(lines), "", f"{len(runs)} runs: {counts(runs)}", hours_line(plan, runs)])
+
+
+def outcome(run: RunStatus) -> str:
+    detail = (
+        f"top-1 error {run.val_top1_error:.2f}%" if run.state == "finished" else run.reason or f"at step {run.step}"
+    )
+    return f"{run.run}  {run.label}: {run.state}, {detail}"
+
+
+def bar() -> Progress:
+    console = Console(stderr=True)
+    parts = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    return Progress(*parts, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+
+
+@contextmanager
+def progress(plan: Plan) -> Iterator[Callable[[list[RunStatus]], None]]:
+    """A bar on a terminal, and everywhere a line for each run as it ends."""
+    announced = {planned.task.run.id for planned in plan.runs if planned.task.run.result()}
+    with bar() as display:
+        row = display.add_task("starting", total=len(plan.runs))
+
+        def update(runs: list[RunStatus]) -> None:
+            done = sum(1 if run.state in ENDED else run.step / (run.steps or 1) for run in runs)
+            display.update(row, completed=done, description=counts(runs).replace("missing", "waiting"))
+            for run in runs:
+                if run.state in ("finished", "diverged") and run.run not in announced and len(runs) > 1:
+                    announced.add(run.run)
+                    display.console.print(
+                        f"[{len(announced)}/{len(runs)}] {outcome(run)}", markup=False, highlight=False, soft_wrap=True
+                    )
+
+        yield update

@@ -1,0 +1,144 @@
+"""Commands on tables and their grids."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from rich.live import Live
+from rich.text import Text
+from typer import Option
+
+from largebatch import api
+from largebatch.api import Guards, Options
+from largebatch.cli import display
+from largebatch.cli.options import Names, app, command, guards, selection, site, wishes
+from largebatch.errors import UserError
+from largebatch.launch import submit as submission
+from largebatch.launch.plan import Plan
+from largebatch.launch.status import ACTIVE, RunStatus, statuses, with_existing_runs
+from largebatch.papers import TABLES
+
+WATCH_S = 10
+
+
+@app.command("list")
+def list_tables() -> None:
+    """List the tables and figures."""
+    print(display.columns([[name, define("paper").title] for name, define in TABLES.items()]))
+
+
+@command(selection, site, wishes, guards)
+def plan(
+    names: Names,
+    options: Options,
+    guards: Guards,
+    sbatch: Annotated[Path | None, Option(metavar="DIR", help="Write standalone sbatch scripts there.")] = None,
+) -> None:
+    """Show the runs, their placements and cost, and the sbatch scripts. Starts nothing."""
+    grid = api.plan(names, options)
+    print(display.plan_text(grid, statuses(grid)))
+    if sbatch:
+        print("\nWrote:", *submission.write_scripts(grid, guards, sbatch), sep="\n  ")
+    elif grid.profile.scheduler == "slurm":
+        for batch, script in submission.scripts(grid):
+            print(f"\n# ---- sbatch script for {len(batch.tasks)} of the runs ----\n{script.text}")
+    if grid.obstacles:
+        print("\nMissing before it can start:", *grid.obstacles, sep="\n  ")
+
+
+@command(selection, site, wishes, guards)
+def submit(names: Names, options: Options, guards: Guards) -> None:
+    """Queue the runs that are missing. Without a SLURM profile, train them here."""
+    grid = api.plan(names, options)
+    if grid.profile.scheduler == "local":
+        raise_failures(run_with_progress(grid, guards))
+        return
+    sent = api.submit(grid, guards)
+    print(
+        f"Queued {sent.started} of {len(grid.runs)} runs"
+        + (f" as jobs {', '.join(sent.job_ids)}." if sent.job_ids else ".")
+    )
+    if sent.left_out:
+        print(f"The queue has no room for {sent.left_out} more: submit again later, or let `reproduce` do it.")
+
+
+def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
+    try:
+        with display.progress(grid) as update:
+            sent, runs = api.run(grid, guards, update)
+    except KeyboardInterrupt:
+        local = grid.profile.scheduler == "local"
+        print("\nStopped. Repeat the command to resume." if local else "\nThe jobs go on. See `status` and `cancel`.")
+        raise
+    print(
+        f"{len(runs)} run{'s' * (len(runs) > 1)}: {display.counts(runs)}."
+        + ("" if sent.started else " Nothing was left to train.")
+    )
+    return runs
+
+
+def raise_failures(runs: list[RunStatus]) -> None:
+    if unfinished := [run for run in runs if run.state not in ("finished", "diverged", "paused")]:
+        advice = "See `largebatch logs RUN_ID`. Repeating the command resumes."
+        raise UserError(
+            "\n".join(
+                [f"{len(unfinished)} of {len(runs)} runs did not finish:", *map(display.outcome, unfinished), advice]
+            )
+        )
+
+
+@command(selection, site)
+def status(
+    names: Names,
+    options: Options,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date until no run is queued or running.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list, with an object for each run.")] = False,
+) -> None:
+    """Show where each run stands."""
+    grid = with_existing_runs(api.plan(names, options))
+    runs = statuses(grid)
+    if watch:
+        with Live(transient=True, auto_refresh=False) as live:
+            while any(run.state in ACTIVE for run in runs):
+                live.update(Text(display.status_text(grid, runs), no_wrap=True), refresh=True)
+                time.sleep(WATCH_S)
+                runs = statuses(grid)
+    if as_json:
+        print(json.dumps([asdict(run) | {"gpu_hours_left": run.gpu_hours_left} for run in runs], indent=2))
+    else:
+        print(display.status_text(grid, runs))
+
+
+@command(selection, site)
+def cancel(names: Names, options: Options) -> None:
+    """Cancel these runs' jobs, and no others. They save first, and `submit` resumes them."""
+    job_ids = submission.cancel(api.plan(names, options))
+    print(f"Cancelled jobs {', '.join(job_ids)}." if job_ids else "None of these runs has a job in the queue.")
+
+
+@command(selection, site)
+def table(names: Names, options: Options) -> None:
+    """Print tables, and write them as Markdown, CSV and LaTeX."""
+    from largebatch.report.tables import caption, grid, write_table
+
+    for scores in api.scores(names, options):
+        print(f"\n{scores.table.title}\n\n{display.columns(grid(scores))}\n", *caption(scores), sep="\n")
+        print("Wrote", *map(display.short, write_table(scores, options.store)))
+
+
+@command(selection, site)
+def plot(names: Names, options: Options) -> None:
+    """Draw the error against the batch size, and the training curves."""
+    print("Wrote", *map(display.short, api.plot(names, options)))
+
+
+@command(selection, site, wishes, guards)
+def reproduce(names: Names, options: Options, guards: Guards) -> None:
+    """Submit, wait, and write the tables and figures."""
+    api.scores(names, options)  # refuses what is no table before any training
+    runs = run_with_progress(api.plan(names, options), guards)
+    table(names, options)
+    plot(names, options)
+    raise_failures(runs)

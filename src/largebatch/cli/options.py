@@ -1,0 +1,116 @@
+"""The application, and the options that its commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import largebatch
+from largebatch.api import Guards, Options, Wishes
+from largebatch.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Names = Annotated[
+    list[str],
+    Argument(metavar="NAME...", help="Tables (see `list`), Python files that define tables, run files or run ids."),
+]
+
+
+class ScaleName(StrEnum):
+    paper = "paper"
+    small = "small"
+    smoke = "smoke"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(largebatch.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Large-batch training grids: plan, launch on SLURM or here, and rebuild the papers' tables."""
+
+
+def site(
+    cluster: Annotated[
+        Path | None, Option(metavar="FILE", help="A cluster profile. Without one, runs are local.")
+    ] = None,
+    data: Annotated[list[str] | None, Option(metavar="NAME=PACK", help="The pack for a data name. Repeatable.")] = None,
+    results: Annotated[Path, Option(metavar="DIR", help="The results folder.")] = Path("results"),
+) -> dict[str, Any]:
+    packs = {}
+    for text in data or ():
+        name, _, path = text.partition("=")
+        if not name or not path:
+            raise UserError(f"--data {text}: write NAME=PACK, such as imagenet={text}")
+        packs[name] = Path(path).expanduser()
+    return {"cluster": cluster, "data": packs, "results": results}
+
+
+def selection(
+    scale: Annotated[ScaleName, Option(help="The published experiment, a small one, or two steps.")] = ScaleName.paper,
+    only: Annotated[str | None, Option(metavar="TEXT", help="Run only cells whose row or column holds this.")] = None,
+    seeds: Annotated[int | None, Option(min=1, metavar="N", help="Seeds per cell.")] = None,
+) -> dict[str, Any]:
+    return {"scale": scale.value, "only": only, "seeds": seeds}
+
+
+def wishes(
+    ranks: Annotated[int | None, Option(metavar="N", help="Processes (GPUs) per run.")] = None,
+    micro_batch: Annotated[int | None, Option(metavar="N", help="The most images per forward pass.")] = None,
+    compile: Annotated[
+        bool | None, Option("--compile/--no-compile", help="By default, only long runs compile.")
+    ] = None,
+    loader_workers: Annotated[int | None, Option(min=0, metavar="N", help="Loading processes per rank.")] = None,
+    checkpoint_steps: Annotated[int | None, Option(min=1, metavar="N", help="Also save every N steps.")] = None,
+    stop_after: Annotated[int | None, Option(min=1, metavar="STEPS", help="Pause each run at this step.")] = None,
+) -> dict[str, Any]:
+    return {"wishes": Wishes(ranks, micro_batch, compile, loader_workers, checkpoint_steps, stop_after)}
+
+
+def guards(
+    max_gpu_hours: Annotated[
+        float | None, Option(min=0, metavar="HOURS", help="Refuse a grid that needs more.")
+    ] = None,
+    same_model: Annotated[
+        bool, Option("--same-model", help="The edit to your model's source changes nothing.")
+    ] = False,
+) -> dict[str, Any]:
+    return {"guards": Guards(max_gpu_hours, same_model)}
+
+
+def command(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Register a command that also takes the options of `groups`, and gets them as `options` and `guards`."""
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        shared = {group: inspect.signature(group).parameters for group in groups}
+
+        @functools.wraps(function)
+        def call(**values: Any) -> None:
+            parsed: dict[str, Any] = {}
+            for group, names in shared.items():
+                parsed |= group(**{name: values.pop(name) for name in names})
+            if "guards" in parsed:
+                values["guards"] = parsed.pop("guards")
+            function(options=Options(**parsed), **values)
+
+        own = [
+            each for each in inspect.signature(function).parameters.values() if each.name not in ("options", "guards")
+        ]
+        parameters = own + [each for names in shared.values() for each in names.values()]
+        vars(call)["__signature__"] = inspect.Signature(parameters)
+        call.__annotations__ = {each.name: each.annotation for each in parameters}
+        app.command()(call)
+        return function
+
+    return register

@@ -1,0 +1,95 @@
+"""A batch: one sbatch submission, of runs that have the same shape.
+
+Its folder is written before it is submitted, and its job carries the folder's name. So the queue alone tells
+which runs are under way, even after a crash in mid-submission.
+"""
+
+import hashlib
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from largebatch.files import read_json, write_json, write_text
+from largebatch.placement import Placement
+from largebatch.profile import Profile
+from largebatch.store import Store
+from largebatch.task import Task
+
+PREFIX = "largebatch-"
+
+
+@dataclass(frozen=True)
+class Batch:
+    lanes: list[list[Task]]  # one job each, which trains its runs in turn
+    store: Store
+
+    @cached_property
+    def name(self) -> str:
+        contents = str([[task.to_json() for task in lane] for lane in self.lanes])
+        return PREFIX + hashlib.sha256(contents.encode()).hexdigest()[:10]
+
+    @property
+    def folder(self) -> Path:
+        return self.store.launch_folder / self.name
+
+    @property
+    def placement(self) -> Placement:
+        return self.lanes[0][0].placement
+
+    @property
+    def tasks(self) -> list[Task]:
+        return list(itertools.chain(*self.lanes))
+
+    def write(self) -> None:
+        for task in self.tasks:
+            write_text(task_path(self.folder, task.run.id), task.to_json())
+        write_json(self.folder / "batch.json", {"lanes": [[task.run.id for task in lane] for lane in self.lanes]})
+
+
+def task_path(folder: Path, run_id: str) -> Path:
+    return folder / f"{run_id}.json"
+
+
+def lanes_of(folder: Path) -> list[list[str]]:
+    return list(read_json(folder / "batch.json")["lanes"])
+
+
+def make_batches(tasks: list[Task], profile: Profile, store: Store, room: int | None = None) -> list[Batch]:
+    """In the order in which to submit them. `room` is how many more jobs the queue takes.
+
+    With more runs than room, jobs take several runs each. Only with more shapes than room are runs left out.
+    """
+    crowded = room is not None and len(tasks) > room
+    first_seed = min((task.spec.seed for task in tasks), default=0)
+    groups: dict[tuple[object, ...], list[Task]] = {}
+    for task in tasks:
+        shape = (task.placement.nodes, task.placement.ranks, task.placement.cores_per_rank)
+        waits_for = task.parent if task.parent and not task.parent.result() else None
+        groups.setdefault((shape, waits_for, task.spec.seed > first_seed and not crowded), []).append(task)
+    ordered = [groups[key] for key in sorted(groups, key=lambda key: bool(key[-1]))]
+    ordered = _parents_first(ordered)[:room]
+    jobs = [1 if crowded else len(group) for group in ordered]
+    for _ in range(min(room or 0, sum(map(len, ordered))) - sum(jobs) if crowded else 0):
+        jobs[max(range(len(jobs)), key=lambda index: len(ordered[index]) / jobs[index])] += 1
+    batches = []
+    for group, count in zip(ordered, jobs, strict=True):
+        lanes = [group[lane::count] for lane in range(count)]
+        batches += [
+            Batch(lanes[at : at + profile.max_array_size], store) for at in range(0, count, profile.max_array_size)
+        ]
+    return batches
+
+
+def _parents_first(groups: list[list[Task]]) -> list[list[Task]]:
+    home = {task.run: index for index, group in enumerate(groups) for task in group}
+    order: dict[int, None] = {}
+
+    def visit(index: int) -> None:
+        if (parent := groups[index][0].parent) in home and parent:
+            visit(home[parent])
+        order[index] = None
+
+    for index in range(len(groups)):
+        visit(index)
+    return [groups[index] for index in order]

@@ -1,0 +1,37 @@
+"""Running tasks on this machine."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from largebatch.errors import UserError
+from largebatch.profile import Profile
+from largebatch.task import Task
+
+POLL_S = 0.25
+
+
+def run_locally(tasks: list[Task], profile: Profile, tick: Callable[[], None]) -> None:
+    """Returns when every task has ended, calling `tick` meanwhile. Ctrl-C saves the runs first."""
+    slots = profile.gpus_per_node or max(
+        1, profile.cpus_per_node // max(task.placement.cores_per_rank for task in tasks)
+    )
+    command = [sys.executable, "-P", "-m", "largebatch.launch.local_pool", str(os.getpid()), str(slots)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as pool:
+        assert pool.stdin
+        json.dump([task.to_json() for task in tasks], pool.stdin)
+        pool.stdin.close()
+        try:
+            while pool.poll() is None:
+                tick()
+                with suppress(subprocess.TimeoutExpired):
+                    pool.wait(POLL_S)
+        except KeyboardInterrupt:
+            pool.terminate()
+            pool.wait()
+            raise
+    if pool.returncode:
+        raise UserError(f"the process that starts local runs ended with status {pool.returncode}")

@@ -1,0 +1,134 @@
+"""From specs to tasks: which runs they are, where each goes, and whether it can run at all."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from largebatch import catalogue
+from largebatch.catalogue import Footprint
+from largebatch.data.header import Header, read_header
+from largebatch.errors import UserError
+from largebatch.placement import place
+from largebatch.profile import Profile
+from largebatch.runfile import Request, missing_data
+from largebatch.spec import RunSpec
+from largebatch.store import DataRecord, Store
+from largebatch.task import Task
+
+NO_DATA = "DATA"  # stands for the fingerprint in the id of a run whose pack is not at hand
+HOST_OVERHEAD_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the command line may fix that the launcher would otherwise choose."""
+
+    ranks: int | None = None
+    micro_batch: int | None = None
+    compile: bool | None = None
+    loader_workers: int | None = None
+    checkpoint_steps: int | None = None
+    stop_after: int | None = None
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    task: Task
+    label: str
+    data: DataRecord | None  # None while the pack is not at hand
+    footprint: Footprint | None  # None for an outside model that has not been checked
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        spec = self.task.spec
+        published = catalogue.DATA_SETS.get(spec.data, catalogue.DataSet()).counts
+        images = self.data.train_images if self.data else published and published[0]
+        return min(images, spec.train_images or images) // spec.batch if images else None
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.steps_per_epoch and self.steps_per_epoch * self.task.spec.epochs
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Parents come before their children, and every first seed before any second one."""
+
+    runs: list[PlannedRun]
+    profile: Profile
+    store: Store
+    obstacles: list[str] = field(default_factory=list)  # what must be supplied before a launch
+
+
+def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: Store, wishes: Wishes) -> Plan:
+    runs: dict[str, PlannedRun] = {}
+    obstacles: dict[str, None] = {}
+    header_of = cache(read_header)
+
+    def add(label: str, request: Request) -> PlannedRun:
+        spec = request.spec
+        parent = add(f"parent of {label}", request.parent) if request.parent else None
+        data = None
+        if request.pack is None:
+            obstacles[missing_data(spec.data, profile.data)] = None
+        else:
+            data = _data_record(spec, header_of(request.pack), parent.data if parent else None)
+        run = store.run(f"{spec.hash}-{data.fingerprint if data else NO_DATA}")
+        if run.id not in runs:
+            placement = place(spec, profile, wishes.ranks, wishes.micro_batch)
+            task = Task(
+                spec,
+                run,
+                request.pack or Path(),
+                replace(placement, compile=wishes.compile, loader_workers=wishes.loader_workers),
+                request.module_folders if spec.own_model else (),
+                parent.task.run if parent else None,
+                wishes.stop_after,
+                wishes.checkpoint_steps,
+                profile.site,
+            )
+            footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
+            runs[run.id] = PlannedRun(task, label, data, footprint)
+        return runs[run.id]
+
+    for label, request in requests:
+        add(label, request)
+    return Plan(share_cores(list(runs.values()), profile), profile, store, list(obstacles))
+
+
+def _data_record(spec: RunSpec, header: Header, parents_data: DataRecord | None) -> DataRecord:
+    images = min(header.counts["train"], spec.train_images or header.counts["train"])
+    if spec.batch > images:
+        valid = images // spec.group * spec.group or images
+        raise UserError(
+            f"batch = {spec.batch} is above the {images} training images; the nearest valid choice is {valid}"
+        )
+    fingerprint = header.fingerprint
+    if parents_data and parents_data.fingerprint != fingerprint:
+        if parents_data.classes != len(header.classes):
+            raise UserError(
+                f"parent: its data has {parents_data.classes} classes, and this run's has {len(header.classes)}"
+            )
+        fingerprint = hashlib.sha256(f"{parents_data.fingerprint} {fingerprint}".encode()).hexdigest()[:12]
+    return DataRecord(fingerprint, header.counts["train"], header.counts["val"], len(header.classes))
+
+
+def share_cores(runs: list[PlannedRun], profile: Profile) -> list[PlannedRun]:
+    """On a CPU, several runs on a core each finish sooner than one after another on all cores.
+
+    Finished runs count too: the number of threads changes the rounding, so a resumed grid must keep it.
+    """
+    if profile.scheduler != "local" or profile.gpus_per_node or not runs:
+        return runs
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    largest = max(run.footprint.bytes_needed(run.task.spec.group, 4) if run.footprint else 4 << 30 for run in runs)
+    ranks = sum(run.task.placement.ranks for run in runs)
+    at_once = max(1, min(ranks, memory // 2 // (largest + HOST_OVERHEAD_BYTES)))
+    cores = max(1, profile.cpus_per_node // max(at_once, *(run.task.placement.ranks for run in runs)))
+    return [
+        replace(run, task=replace(run.task, placement=replace(run.task.placement, cores_per_rank=cores)))
+        for run in runs
+    ]

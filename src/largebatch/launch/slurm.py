@@ -1,0 +1,62 @@
+"""Asking SLURM about the queue, which needs no accounting."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from largebatch.errors import UserError
+from largebatch.launch.batch import PREFIX, lanes_of
+from largebatch.store import Store
+
+TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    reason: str
+    runs: list[str]  # in the order in which it trains them
+
+
+def available() -> bool:
+    return shutil.which("squeue") is not None
+
+
+def call(*command: str) -> str:
+    if not shutil.which(command[0]):
+        raise UserError(f"{command[0]} is not on this machine's PATH. Run this on the cluster's login node.")
+    # A user's SQUEUE_* and like defaults would filter what the command sees.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(f"{command[0].upper()}_")}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_S, env=environment
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"{command[0]} gave no answer in {TIMEOUT_S} s") from None
+    if done.returncode:
+        raise UserError(f"{command[0]} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _queue(*selection: str, fields: str) -> list[list[str]]:
+    listing = call("squeue", "--noheader", "--all", "--array", f"--format={fields}", *selection)
+    return [line.split("|", fields.count("|")) for line in listing.splitlines()]
+
+
+def own_job_count() -> int:
+    return len(_queue("--me", fields="%i"))
+
+
+def jobs_by_run(store: Store) -> dict[str, list[Job]]:
+    """The jobs in the queue that hold each run of this results folder, a running one first."""
+    batches = {path.parent.name: path.parent for path in store.launch_folder.glob(f"{PREFIX}*/batch.json")}
+    if not batches or not available():
+        return {}
+    found: dict[str, list[Job]] = {}
+    for name, job_id, state, reason in _queue(f"--name={','.join(batches)}", fields="%j|%i|%T|%r"):
+        job = Job(job_id, state, reason, lanes_of(batches[name])[int(job_id.partition("_")[2] or 0)])
+        for run_id in job.runs:
+            found.setdefault(run_id, []).append(job)
+    return {run_id: sorted(jobs, key=lambda job: job.state != "RUNNING") for run_id, jobs in found.items()}

@@ -1,0 +1,130 @@
+"""Where each run of a plan stands, from its folder and the queue."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from largebatch.launch import budget, failures, slurm
+from largebatch.launch.batch import PREFIX, lanes_of
+from largebatch.launch.plan import Plan, PlannedRun
+from largebatch.launch.slurm import Job
+from largebatch.launch.watchdog import log_path
+from largebatch.store import Run, Store, read_rows
+
+State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished"]
+ACTIVE: tuple[State, ...] = ("queued", "running")
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    run: str
+    label: str
+    state: State
+    epoch: int
+    epochs: int
+    step: int
+    steps: int | None
+    val_top1_error: float | None
+    images_per_s: float | None  # measured in its last epoch
+    seconds_left: float | None
+    time_is_measured: bool
+    ranks: int
+    gpu_hours_spent: float
+    restarts: int
+    job: str | None
+    reason: str | None  # why it waits, or why it failed
+
+    @property
+    def gpu_hours_left(self) -> float | None:
+        return None if self.seconds_left is None else self.seconds_left * self.ranks / 3600
+
+
+def with_existing_runs(plan: Plan) -> Plan:
+    """Where a pack is not at hand, follow the runs that the folder holds for the same spec."""
+    runs = []
+    for planned in plan.runs:
+        found = [] if planned.data else plan.store.find(planned.task.spec.hash)
+        runs += [replace(planned, task=replace(planned.task, run=run), data=run.data()) for run in found] or [planned]
+    return replace(plan, runs=runs)
+
+
+def statuses(plan: Plan) -> list[RunStatus]:
+    # The queue is read first, so a job that ends meanwhile is seen with its result and not as stopped.
+    queued = slurm.jobs_by_run(plan.store)
+    speeds = budget.speeds(plan)
+    return [
+        _status(planned, plan.store, queued.get(planned.task.run.id, []), speeds.get(planned.task.run.id))
+        for planned in plan.runs
+    ]
+
+
+def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Speed | None) -> RunStatus:
+    run = planned.task.run
+    state, reason = _state(run, store, jobs)
+    epochs, steps = read_rows(run.metrics_csv), read_rows(run.steps_csv)
+    step = int(steps[-1]["step"]) if steps else 0
+    attempt = run.last_attempt()
+    return RunStatus(
+        run=run.id,
+        label=planned.label,
+        state=state,
+        epoch=len(epochs),
+        epochs=planned.task.spec.epochs,
+        step=step,
+        steps=planned.total_steps,
+        val_top1_error=float(epochs[-1]["val_top1_error"]) if epochs else None,
+        images_per_s=float(epochs[-1]["images_per_s"]) if epochs else None,
+        seconds_left=budget.seconds_left(planned, step, speed)
+        if not epochs
+        else _own_seconds_left(planned, step, epochs[-1]),
+        time_is_measured=bool(epochs or (speed and speed.measured)),
+        ranks=int(epochs[-1]["ranks"]) if epochs else planned.task.placement.ranks,
+        gpu_hours_spent=budget.rank_hours_spent(run),
+        restarts=max(0, len(run.attempt_paths()) - 1),
+        job=jobs[0].id if jobs else (attempt or {}).get("job_id"),
+        reason=reason,
+    )
+
+
+def _own_seconds_left(planned: PlannedRun, step: int, epoch: dict[str, str]) -> float | None:
+    return budget.seconds_left(planned, step, budget.Speed(float(epoch["images_per_s"]), True))
+
+
+def _state(run: Run, store: Store, jobs: list[Job]) -> tuple[State, str | None]:
+    writing = run.has_writer()
+    if result := run.result():
+        return result["state"], f"at step {result['steps']}" if result["state"] == "diverged" else None
+    if writing:
+        return "running", None
+    if jobs:
+        job = jobs[0]
+        if job.state != "RUNNING":
+            return "queued", job.reason if job.state == "PENDING" else job.state.lower()
+        ahead = [other for other in job.runs[: job.runs.index(run.id)] if not store.run(other).result()]
+        return ("queued", "behind other runs of its job") if ahead else ("running", None)
+    if cause := failures.first_cause(run):
+        return "failed", str(cause)
+    attempt = run.last_attempt()
+    if attempt and attempt["outcome"] == "paused":
+        return "paused", None
+    if not attempt and (logs := job_logs(run, store)):  # its job ended before any rank began
+        last_line = logs[-1].read_text(errors="replace").strip().rpartition("\n")[2]
+        return "failed", f"its job ended before training began: {last_line}"
+    return "stopped" if attempt else "missing", None
+
+
+def job_logs(run: Run, store: Store) -> list[Path]:
+    """The output of the jobs that held the run, oldest first."""
+    logs: list[Path] = []
+    for listing in store.launch_folder.glob(f"{PREFIX}*/{run.id}.json"):
+        lanes = lanes_of(listing.parent) if (listing.parent / "batch.json").exists() else []
+        for index in (index for index, lane in enumerate(lanes) if run.id in lane):
+            logs += listing.parent.glob(f"*_{index}.log" if len(lanes) > 1 else "*.log")
+    return sorted(logs, key=lambda path: path.stat().st_mtime)
+
+
+def logs(run: Run, store: Store) -> list[Path]:
+    """The logs of the failed ranks, the first cause first; then rank 0's, and the latest job's."""
+    ranks = [failure.rank for failure in failures.recorded(run) if failure.rank is not None]
+    paths = [log_path(run, rank) for rank in dict.fromkeys([*ranks, 0])]
+    return [path for path in paths if path.exists()] + job_logs(run, store)[-1:]
