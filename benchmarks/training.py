@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torchvision
@@ -28,7 +29,7 @@ from largebatch.data.prepare import prepare
 from largebatch.files import write_json
 from largebatch.papers import goyal
 from largebatch.placement import Placement
-from largebatch.process import die_with_parent
+from largebatch.process import CPU_ENVIRONMENT, die_with_parent
 from largebatch.profile import usable_cores
 from largebatch.pulse import Pulse
 from largebatch.recipe import Schedule
@@ -94,7 +95,8 @@ def race(setting: Setting, rounds: int, warm_up_limit_s: float) -> dict[str, lis
         for name, tuning in contenders(setting.device.type == "cuda").items():
             ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(setting, tuning, theirs, os.getpid()))
-            process.start()
+            with patch.dict(os.environ, CPU_ENVIRONMENT if name == OURS and setting.device.type == "cpu" else {}):
+                process.start()  # as the launcher starts it
             theirs.close()
             ours.send(2)
             players[name], rates[name] = (process, ours), []
@@ -122,7 +124,7 @@ def race(setting: Setting, rounds: int, warm_up_limit_s: float) -> dict[str, lis
 def benchmark(images: Path | None, warm_up_limit_s: float = 3600) -> dict[str, Any]:
     cuda = torch.cuda.is_available()
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
-    batch, rounds, steps = (8192, 3, 3) if cuda else (64, 5, 1)
+    batch, rounds, steps = (8192, 3, 3) if cuda else (64, 3, 1)
     spec = goyal.recipe("paper").replace(
         batch=batch, epochs=100_000, interpolation="bilinear", optimizer={"lr": 0.01}, schedule=Schedule()
     )
@@ -136,7 +138,8 @@ def benchmark(images: Path | None, warm_up_limit_s: float = 3600) -> dict[str, A
         "experiment": f"ResNet-50, 224 px, batch {batch}, BN over {spec.group}, {autocast or torch.float32}",
         "data": data,
         "hardware": f"{device_name(device)}, {usable_cores()} cores",
-        "versions": f"Python {platform.python_version()}, torch {torch.__version__}, torchvision {torchvision.__version__}",
+        "versions": f"Python {platform.python_version()}, torch {torch.__version__}, "
+        f"torchvision {torchvision.__version__}",
         "images_per_s": rates,
     }
 

@@ -6,6 +6,9 @@ import signal
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# For a process that will train on a CPU; glibc reads it only at start-up. It gives the heap huge pages, and stops
+# the cached scraps of aligned allocations from keeping freed tensors apart.
+CPU_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0"}
 
 
 def die_with_parent(parent: int) -> None:

@@ -69,7 +69,7 @@ def wishes(
     ranks: Annotated[int | None, Option(metavar="N", help="Processes (GPUs) per run.")] = None,
     micro_batch: Annotated[int | None, Option(metavar="N", help="The most images per forward pass.")] = None,
     compile: Annotated[
-        bool | None, Option("--compile/--no-compile", help="By default, only long runs compile.")
+        bool | None, Option("--compile/--no-compile", help="By default, only long runs on GPUs compile.")
     ] = None,
     loader_workers: Annotated[int | None, Option(min=0, metavar="N", help="Loading processes per rank.")] = None,
     checkpoint_steps: Annotated[int | None, Option(min=1, metavar="N", help="Also save every N steps.")] = None,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from largebatch.errors import UserError
+from largebatch.process import CPU_ENVIRONMENT
 from largebatch.profile import Profile
 from largebatch.task import Task
 
@@ -20,7 +21,8 @@ def run_locally(tasks: list[Task], profile: Profile, tick: Callable[[], None]) -
         1, profile.cpus_per_node // max(task.placement.cores_per_rank for task in tasks)
     )
     command = [sys.executable, "-P", "-m", "largebatch.launch.local_pool", str(os.getpid()), str(slots)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as pool:
+    environment = ({} if profile.gpus_per_node else CPU_ENVIRONMENT) | dict(os.environ)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment) as pool:
         assert pool.stdin
         json.dump([task.to_json() for task in tasks], pool.stdin)
         pool.stdin.close()

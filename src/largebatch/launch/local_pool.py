@@ -4,6 +4,7 @@ It imports torch once and forks every rank, so a grid pays for start-up once. Su
 would pay for each rank, and neither ends the other ranks when one fails nor dies with its caller.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -102,6 +103,8 @@ class Pool:
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
     pool = Pool([Task.from_json(text) for text in json.load(sys.stdin)], int(sys.argv[2]))
+    if any(task.placement.ranks > 1 for task in pool.waiting):
+        importlib.import_module("torch._dynamo")  # DDP needs it, and it takes as long as torch
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: pool.stop())
     pool.run()

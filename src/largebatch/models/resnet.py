@@ -60,5 +60,5 @@ class TinyResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features = self.stem(images)
         features = (features + self.block(features)).relu_()
-        logits: Tensor = self.fc(self.pool(features).flatten(1))
+        logits: Tensor = self.fc(self.pool(features).movedim(1, -1).flatten(1))  # no copy in channels-last
         return logits

@@ -14,10 +14,10 @@ from largebatch.spec import RunSpec
 # Activations in one forward pass: what a CPU keeps near its cache, and beyond which a GPU gains nothing.
 PASS_ACTIVATIONS = {"cpu": 3_000_000, "cuda": 8_000_000_000}
 USABLE_GPU_MEMORY = 0.8
-# Rough eager speeds, which decide only whether a run lasts long enough to repay its compilation.
-ACTIVATIONS_PER_S = {"cpu": 5e7, "cuda": 5e10}  # per core; per GPU
+# A GPU's rough eager speed, which decides only whether a run lasts long enough to repay its compilation.
+GPU_ACTIVATIONS_PER_S = 5e10
 GPU_PASS_S = 0.005
-COMPILE_ABOVE_S = {"cpu": 3600.0, "cuda": 300.0}
+COMPILE_ABOVE_S = 300.0
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.de
     images = placement.micro_batch or min(PASS_ACTIVATIONS[device.type] // footprint.activations, fitting)
     micro_batch = spec.group if traits.form.one_group else max(1, min(images, share) // spec.group) * spec.group
 
-    step_s = share * footprint.activations / ACTIVATIONS_PER_S[device.type]
-    step_s = max(step_s, GPU_PASS_S * share / micro_batch) if cuda else step_s / placement.cores_per_rank
-    wanted = step_s * steps > COMPILE_ABOVE_S[device.type] if placement.compile is None else placement.compile
+    step_s = max(share * footprint.activations / GPU_ACTIVATIONS_PER_S, GPU_PASS_S * share / micro_batch)
+    # On a CPU, compiled BN is slower than the stock kernels.
+    wanted = cuda and step_s * steps > COMPILE_ABOVE_S if placement.compile is None else placement.compile
     workers = placement.loader_workers
     if workers is None:  # on a CPU, training needs the cores more than loading does
         workers = min(placement.cores_per_rank - 1, 32) if cuda else placement.cores_per_rank // 16

@@ -1,0 +1,134 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import BASE, make_spec, run_file
+
+from largebatch import catalogue
+from largebatch.errors import UserError
+from largebatch.papers import TABLES
+from largebatch.runfile import known_packs, load_run_file
+from largebatch.spec import RunSpec
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"bacth": 4}, ["'bacth'", "'batch'"]),
+        ({"lr": 0.1}, ["'lr'", "[optimizer]"]),
+        ({"model": "resnet-5O"}, ["model", "'resnet-50'"]),
+        ({"model": "net.py:build"}, ["model", "module:function"]),
+        ({"model_args": {"widht": 8}}, ["model_args", "'width'"]),
+        ({"precision": "float46"}, ["precision", "'float64'"]),
+        ({"batch": 100, "ghost_batch": 32}, ["ghost_batch = 25", "batch = 96"]),
+        ({"batch": 0}, ["batch", "1"]),
+        ({"epochs": 1.5}, ["epochs", "1.5"]),
+        ({"seed": True}, ["seed"]),
+        ({"mean": [123, 117, 104]}, ["mean", "1"]),
+        ({"padding": 2}, ["padding", "pad-crop"]),
+        ({"model": "alexnet-bn"}, ["image_size", "224 to 227"]),
+        ({"optimizer": "sgd"}, ["optimizer", "[optimizer]"]),
+        ({"optimizer": {"name": "LARS", "lr": 1}}, ["optimizer", "'lars'"]),
+        ({"optimizer": {"lr": -1}}, ["optimizer.lr", "greater than 0"]),
+        ({"optimizer": {"lr": float("nan")}}, ["optimizer.lr", "finite"]),
+        ({"optimizer": {"lr": 1, "momentun": 0.9}}, ["optimizer", "'momentum'"]),
+        ({"optimizer": {"lr": 1, "trust": 0.1}}, ["'trust'", "lars"]),
+        ({"optimizer": {"lr": 1, "seed": 1}}, ["'seed'", "at the top"]),
+        ({"optimizer": {"lr": 1, "no_decay": ["nrom"]}}, ["no_decay", "'norm'"]),
+        ({"optimizer": {"lr": 1, "momentum_correction": True}}, ["lr_in_buffer"]),
+        ({"optimizer": {"name": "lars", "variant": "timm", "lr": 1}}, ["weight_decay"]),
+        ({"schedule": {"warmup_epochs": 1}}, ["warmup_epochs", 'warmup = "gradual"']),
+        ({"schedule": {"warmup": "gradual"}}, ["warmup_epochs = 5", "epochs = 2"]),
+        ({"schedule": {"decay": "step", "milestones": [30]}}, ["milestones", "epochs = 2"]),
+        ({"schedule": {"decay": "poly", "milestones": [1]}}, ["milestones", "step"]),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_field_and_a_valid_choice(changes, words):
+    with pytest.raises(UserError) as refusal:
+        make_spec(**changes)
+    assert all(word in str(refusal.value) for word in words), refusal.value
+
+
+def test_released_ids_never_change():
+    pinned = {
+        "goyal-table1": "aad647d0253a",
+        "you-table5": "9d3fa15cd780",
+        "you-table6": "86cc03d0cf4e",
+        "you-table7": "24b0c09ec9cb",
+    }
+    assert {name: TABLES[name]("paper").cells[-1].spec.hash for name in pinned} == pinned
+
+
+def test_the_hash_covers_resolved_values():
+    scaled = make_spec(optimizer={"lr": 0.1}, schedule={"scaling": "linear", "base_batch": 8})
+    assert scaled.hash == make_spec(optimizer={"lr": 0.5 + 1e-14}).hash
+    assert scaled.hash != make_spec(optimizer={"lr": 0.5 + 1e-9}).hash
+    assert make_spec().hash == make_spec(model_args={"width": 16}, seed=0, schedule={"warmup": "none"}).hash
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"seed": 1},
+        {"ghost_batch": 4},
+        {"bn_update": "per-group"},
+        {"revision": 2},
+        {"data": "other"},
+        {"precision": "float32"},
+        {"interpolation": "bicubic"},
+        {"std": [0.5]},
+        {"val_images": 3},
+        {"model_args": {"zero_gamma": False}},
+        {"optimizer": BASE["optimizer"] | {"no_decay": ["bias"]}},
+        {"optimizer": BASE["optimizer"] | {"clip_norm": 5}},
+        {"schedule": {"decay": "poly"}},
+        {"parent": BASE},
+    ],
+)
+def test_whatever_changes_the_experiment_changes_the_hash(changes):
+    assert make_spec(**changes).hash != make_spec().hash
+
+
+def test_a_raised_revision_supersedes_only_the_runs_that_it_bears_on(monkeypatch):
+    sgd, adam = make_spec(), make_spec(optimizer={"name": "adam", "lr": 1e-3})
+    before = sgd.hash, adam.hash
+    monkeypatch.setitem(catalogue.REVISIONS, "optimizer:sgd", 2)
+    assert sgd.hash != before[0] and sgd.superseded_hashes == [before[0]]
+    assert adam.hash == before[1] and adam.superseded_hashes == []
+
+
+def test_lars_does_not_start_gamma_at_zero_unless_it_leaves_gamma_alone():
+    lars = {"name": "lars", "lr": 1}
+    assert make_spec().arguments["zero_gamma"]
+    assert not make_spec(optimizer=lars).arguments["zero_gamma"]
+    assert make_spec(optimizer=lars | {"variant": "mlperf"}).arguments["zero_gamma"]
+
+
+@given(st.sampled_from(list(TABLES)), st.sampled_from(["paper", "small", "smoke"]))
+def test_a_stored_spec_gives_the_same_hash(name, scale):
+    for cell in TABLES[name](scale).cells:
+        assert RunSpec.parse(cell.spec.as_given()).hash == cell.spec.hash
+
+
+def test_a_packs_path_is_not_in_the_hash(tmp_path, photo_pack):
+    (tmp_path / "moved").symlink_to(photo_pack)
+    here = load_run_file(run_file(tmp_path / "a.toml", photo_pack), {})
+    relative = load_run_file(run_file(tmp_path / "b.toml", "moved"), {})
+    assert here.spec.hash == relative.spec.hash
+    assert "photos" not in str(here.spec.resolved())
+
+
+def test_a_file_saved_on_windows_is_the_same_run(tmp_path):
+    clean = run_file(tmp_path / "clean.toml", "fashion-sample")
+    windows = tmp_path / "windows.toml"
+    windows.write_text(clean.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert load_run_file(windows, known_packs({})).spec == load_run_file(clean, known_packs({})).spec
+    windows.write_text(clean.read_text(), encoding="utf-16")
+    with pytest.raises(UserError, match="UTF-8"):
+        load_run_file(windows, {})
+
+
+def test_a_misspelt_data_name_and_a_loop_of_parents_are_refused(tmp_path):
+    with pytest.raises(UserError, match="did you mean 'fashion-sample'"):
+        load_run_file(run_file(tmp_path / "a.toml", "fashion_sample"), known_packs({}))
+    with pytest.raises(UserError, match="loops"):
+        load_run_file(run_file(tmp_path / "a.toml", "fashion-sample", parent="a.toml"), known_packs({}))
