@@ -1,19 +1,17 @@
 """From stored bytes to pixels: decoding, and the resizing that comes before the device's share."""
 
 import io
-import math
 
 import numpy as np
 import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
+from largebatch.data import jpeg
 from largebatch.spec import CAFFE_CANVAS, Transform
 
-DECODER = f"pillow {PIL.__version__}"
+DECODER = f"pillow {PIL.__version__}" + (f", regions by libjpeg-turbo {jpeg.VERSION}" if jpeg.VERSION else "")
 MAX_PIXELS = 80_000_000
-CROP_TRIES = 10
-CROP_DRAWS = 2 * CROP_TRIES + 2
 EVALUATION_CROP = 224 / 256
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
@@ -36,21 +34,6 @@ def decode(encoded: bytes | memoryview) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def resized_crop_box(width: int, height: int, draws: NDArray[np.float64]) -> tuple[int, int, int, int]:
-    """Szegedy's crop, as in torchvision: 8-100% of the area at an aspect of 3/4 to 4/3, in ten tries."""
-    for area_draw, aspect_draw in draws[2:].reshape(CROP_TRIES, 2).tolist():
-        area = width * height * (0.08 + 0.92 * area_draw)
-        aspect = (4 / 3) ** (2 * aspect_draw - 1)
-        box_width, box_height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < box_width <= width and 0 < box_height <= height:
-            left, top = int(draws[0] * (width - box_width + 1)), int(draws[1] * (height - box_height + 1))
-            break
-    else:
-        box_width, box_height = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
-        left, top = (width - box_width) // 2, (height - box_height) // 2
-    return left, top, left + box_width, top + box_height
-
-
 def canvas_side(transform: Transform) -> int:
     return CAFFE_CANVAS if transform.augmentation == "fixed-crop" else transform.image_size
 
@@ -59,16 +42,16 @@ def caffe_canvas(image: Image.Image, resampling: Image.Resampling = Image.Resamp
     return image.resize((CAFFE_CANVAS, CAFFE_CANVAS), resampling)
 
 
-def to_canvas(image: Image.Image, transform: Transform, draws: NDArray[np.float64] | None) -> Image.Image:
-    """The square that the device then crops, flips and normalises. No `draws` means evaluation."""
+def to_canvas(image: Image.Image, transform: Transform, shorter_edge: int | None = None) -> Image.Image:
+    """The square that the device then crops, flips and normalises, for all but the random resized crop.
+
+    `shorter_edge` replaces the size to which the transform would resize before it crops the centre.
+    """
     side, resampling = transform.image_size, Image.Resampling[transform.interpolation.upper()]
     if transform.augmentation == "fixed-crop":
         return caffe_canvas(image, resampling)
-    if transform.augmentation != "resized-crop":
-        return _centre_crop(image, side, side, resampling)
-    if draws is None:
-        return _centre_crop(image, round(side / EVALUATION_CROP), side, resampling)
-    return image.crop(resized_crop_box(*image.size, draws)).resize((side, side), resampling)
+    usual = round(side / EVALUATION_CROP) if transform.augmentation == "resized-crop" else side
+    return _centre_crop(image, shorter_edge or usual, side, resampling)
 
 
 def _centre_crop(image: Image.Image, shorter: int, side: int, resampling: Image.Resampling) -> Image.Image:

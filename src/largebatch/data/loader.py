@@ -1,5 +1,7 @@
 """Micro-batches of uint8 canvases, held on the device if the split is small and streamed if not."""
 
+import gc
+import math
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -14,15 +16,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from largebatch.data import draws, images
+from largebatch.data import crops, draws, handover, images
 from largebatch.data.draws import Stream
 from largebatch.data.finish import shift_range
 from largebatch.data.pack import Split
+from largebatch.errors import UserError
 from largebatch.process import die_with_parent
 from largebatch.spec import RunSpec, Transform
 
 RESIDENT_BYTES = 1 << 30
-DECODE_CHUNK = 256
+RESIDENT_IMAGES = 250_000  # one process decodes a resident split, so more than these are left to workers
+THREAD_PIXELS = 128 * 128  # smaller images are decoded mostly in Python, where threads do not help
 
 
 class Batch(NamedTuple):
@@ -58,29 +62,47 @@ def evaluation_orders(indices: range, micro_batch: int) -> list[Order]:
     return [Order(np.array(indices[at : at + micro_batch])) for at in range(0, len(indices), micro_batch)]
 
 
-class Canvases(Dataset[tuple[Tensor, Tensor]]):
+class Canvases:
     """The CPU's share of the work for a micro-batch."""
 
-    def __init__(self, split: Split, transform: Transform) -> None:
-        self.split, self.transform = split, transform
-        side = images.canvas_side(transform)
-        self.shape = (side, side, split.header.channels)
+    def __init__(self, split: Split, transform: Transform, shorter_edge: int | None = None) -> None:
+        self.split, self.transform, self.shorter_edge = split, transform, shorter_edge
+        side, header = images.canvas_side(transform), split.header
+        self.shape = (side, side, header.channels)
+        resizes = transform.augmentation == "resized-crop" or shorter_edge not in (None, side)
+        self._stored_as_canvases = header.decoded and header.size == [side, side] and not resizes
 
     def __getitem__(self, order: Order) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(self.decode(order)), self.annotations(order)
+        canvases = torch.empty((len(order.indices), *self.shape), dtype=torch.uint8)
+        self.fill(canvases.numpy(), order)
+        return canvases, self.annotations(order)
 
-    def decode(self, order: Order) -> images.Pixels:
-        header, resizes = self.split.header, self.transform.augmentation == "resized-crop"
-        if header.decoded and header.size == list(self.shape[:2]) and not resizes:
-            return np.stack([self.split.pixels(index) for index in order.indices])
-        crops = None
-        if order.epoch is not None and resizes:
-            crops = draws.uniform(order.seed, Stream.CROP, order.epoch, order.positions, images.CROP_DRAWS)
-        canvases = np.empty((len(order.indices), *self.shape), np.uint8)
-        for row, index in enumerate(order.indices):
-            canvas = images.to_canvas(self.split.image(index), self.transform, None if crops is None else crops[row])
-            canvases[row] = images.to_pixels(canvas)
-        return canvases
+    def fill(self, canvases: images.Pixels, order: Order) -> None:
+        boxes = None
+        if order.epoch is not None and self.transform.augmentation == "resized-crop":
+            boxes = draws.uniform(order.seed, Stream.CROP, order.epoch, order.positions, crops.DRAWS)
+        for row, index in enumerate(order.indices.tolist()):
+            try:
+                pixels = self._canvas(index) if boxes is None else self._random_canvas(index, boxes[row])
+            except (OSError, ValueError, SyntaxError) as error:
+                raise UserError(f"image {index} is damaged ({error}). Copy or prepare the pack again.") from error
+            if pixels.shape == self.shape:
+                canvases[row] = pixels
+            else:  # grey among colour; broadcasting takes several times as long
+                for channel in range(self.shape[2]):
+                    canvases[row, :, :, channel] = pixels[:, :, 0]
+
+    def _canvas(self, index: int) -> images.Pixels:
+        if self._stored_as_canvases:
+            return self.split.pixels(index)
+        return images.to_pixels(images.to_canvas(self.split.image(index), self.transform, self.shorter_edge))
+
+    def _random_canvas(self, index: int, box_draws: NDArray[np.float64]) -> images.Pixels:
+        if self.split.header.decoded:
+            crop = crops.of_image(self.split.image(index), box_draws)
+        else:
+            crop = crops.of_file(self.split.stored(index), box_draws)
+        return crops.resize(crop, self.transform.image_size, self.transform.interpolation)
 
     def annotations(self, order: Order) -> Tensor:
         """Per image: index, label, top, left, flip, key. One table, so that it takes one transfer."""
@@ -97,6 +119,53 @@ class Canvases(Dataset[tuple[Tensor, Tensor]]):
         return torch.from_numpy(table)
 
 
+class _Streamed(Dataset[tuple[Tensor, Tensor] | UserError]):
+    """What a DataLoader calls. Workers write straight into shared memory."""
+
+    def __init__(self, canvases: Canvases, buffers: handover.Buffers | None) -> None:
+        self.canvases, self.buffers = canvases, buffers
+
+    def __getitem__(self, order: Order) -> tuple[Tensor, Tensor] | UserError:
+        try:
+            if self.buffers is None:
+                return self.canvases[order]
+            pixels = self.buffers.take((len(order.indices), *self.canvases.shape))
+            self.canvases.fill(pixels.numpy(), order)
+        except UserError as error:
+            return error  # raised here, it would reach the parent wrapped in a traceback
+        return pixels, self.canvases.annotations(order)
+
+
+class _Resident:
+    """A split's canvases on the device. Each is decoded when it is first wanted, so there is no wait at the start."""
+
+    def __init__(self, canvases: Canvases, device: torch.device, threads: int) -> None:
+        self.canvases = canvases
+        self.threads = threads if math.prod(canvases.shape[:2]) >= THREAD_PIXELS else 1
+        self.held = torch.empty((len(canvases.split), *canvases.shape), dtype=torch.uint8, device=device)
+        self.present = np.zeros(len(canvases.split), bool)
+
+    def fetch(self, order: Order) -> Batch:
+        if len(missing := order.indices[~self.present[order.indices]]):
+            self.held[self._to_device(torch.from_numpy(missing))] = self._to_device(self._decode(missing))
+            self.present[missing] = True
+        table = self._to_device(self.canvases.annotations(order))
+        return _batch(self.held.index_select(0, table[:, 0]), table)
+
+    def _decode(self, indices: NDArray[np.intp]) -> Tensor:
+        pixels = np.empty((len(indices), *self.canvases.shape), np.uint8)
+        if self.threads <= 1:
+            self.canvases.fill(pixels, Order(indices))
+        else:
+            with ThreadPoolExecutor(self.threads) as pool:
+                orders = map(Order, np.array_split(indices, self.threads))
+                list(pool.map(self.canvases.fill, np.array_split(pixels, self.threads), orders))
+        return torch.from_numpy(pixels)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return (tensor.pin_memory() if self.held.is_cuda else tensor).to(self.held.device, non_blocking=True)
+
+
 class _Orders:
     """A sampler that can be iterated again."""
 
@@ -110,6 +179,7 @@ class _Orders:
 def _start_worker(parent: int, worker: int) -> None:
     """The training process decides when to stop, and needs its workers until it has saved."""
     die_with_parent(parent)
+    gc.freeze()  # a collection would write to the parent's objects, and so copy their pages
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
 
@@ -124,19 +194,25 @@ class Loader:
         device: torch.device,
         training: bool,
         workers: int,
+        may_hold: bool = True,  # False streams even a small split
     ) -> None:
         self.canvases, self.orders, self.device = canvases, orders, device
         random_canvas = training and canvases.transform.augmentation == "resized-crop"
-        self.resident = not random_canvas and len(canvases.split) * int(np.prod(canvases.shape)) <= RESIDENT_BYTES
+        count = len(canvases.split)
+        small = count <= RESIDENT_IMAGES and count * math.prod(canvases.shape) <= RESIDENT_BYTES
+        self.resident = may_hold and small and not random_canvas
         self.workers = 0 if self.resident else workers
         if self.resident:
-            self._held = self._decode_all(threads=max(1, workers))
+            self._resident = _Resident(canvases, device, threads=workers)
         else:
+            # Validation workers idle for most of an epoch, so they keep no buffers.
+            buffers = handover.Buffers(workers, reuse=training) if workers else None
             self._stream = DataLoader(
-                canvases,
+                _Streamed(canvases, buffers),
                 batch_size=None,
                 sampler=_Orders(orders),
                 num_workers=workers,
+                prefetch_factor=handover.PREFETCH if workers else None,
                 pin_memory=device.type == "cuda",
                 worker_init_fn=partial(_start_worker, os.getpid()),
                 persistent_workers=workers > 0 and not training,
@@ -144,28 +220,19 @@ class Loader:
                 generator=torch.Generator(),  # leave the global one alone
             )
 
-    def _decode_all(self, threads: int) -> Tensor:
-        held = torch.empty((len(self.canvases.split), *self.canvases.shape), dtype=torch.uint8, device=self.device)
-        with ThreadPoolExecutor(threads) as pool:
-            chunks = pool.map(self.canvases.decode, evaluation_orders(range(len(held)), DECODE_CHUNK))
-            for part, chunk in zip(held.split(DECODE_CHUNK), chunks, strict=True):
-                part.copy_(torch.from_numpy(chunk))
-        return held
-
     def __iter__(self) -> Iterator[Batch]:
         if self.resident:
-            for order in self.orders():
-                table = self.canvases.annotations(order)
-                table = (table.pin_memory() if self.device.type == "cuda" else table).to(self.device, non_blocking=True)
-                yield _batch(self._held.index_select(0, table[:, 0]), table)
+            yield from map(self._resident.fetch, self.orders())
         else:
-            for pixels, table in self._stream:
-                yield _batch(*self._transfer(pixels, table))
+            for loaded in self._stream:
+                if isinstance(loaded, UserError):
+                    raise loaded
+                yield _batch(*self._transfer(*loaded))
 
     def _transfer(self, *tensors: Tensor) -> list[Tensor]:
         """Copy on a second stream, so that the copy overlaps the steps that are still queued."""
-        if self.device.type != "cuda":
-            return list(tensors)
+        if self.device.type != "cuda":  # a worker will use its buffer again; for a GPU, pinning has copied it
+            return [torch.from_numpy(each.numpy().copy()) if each.is_shared() else each for each in tensors]
         computing, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
         with torch.cuda.stream(copying):
             moved = [tensor.to(self.device, non_blocking=True) for tensor in tensors]
