@@ -1,6 +1,7 @@
 """The random resized crop: choosing the box, decoding only that, and resizing it with antialiasing."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -33,19 +34,22 @@ def of_image(image: Image.Image, draws: NDArray[np.float64]) -> images.Pixels:
     return images.to_pixels(image.crop(choose_box(*image.size, draws)))
 
 
-def of_file(encoded: bytes | memoryview, draws: NDArray[np.float64]) -> images.Pixels:
-    """The same pixels as `of_image(images.decode(encoded), draws)`."""
-    frame = jpeg.inspect(encoded)
-    if frame and frame.width * frame.height <= images.MAX_PIXELS:
-        region = jpeg.decode_region(encoded, frame, choose_box(frame.width, frame.height, draws))
-        if region is not None:
-            return region
-    return of_image(images.decode(encoded), draws)
+def of_files(files: Sequence[bytes | memoryview], draws: NDArray[np.float64]) -> list[images.Pixels]:
+    """For each file and row of `draws`, the same pixels as `of_image(images.decode(file), row)`."""
+    frames, crops = [jpeg.inspect(file) for file in files], []
+    for file, frame, row in zip(files, frames, draws, strict=True):
+        region = None
+        if frame and frame.width * frame.height <= images.MAX_PIXELS:
+            region = jpeg.decode_region(file, frame, choose_box(frame.width, frame.height, row))
+        crops.append(of_image(images.decode(file), row) if region is None else region)
+    return crops
 
 
 def resize(pixels: images.Pixels, side: int, interpolation: str) -> images.Pixels:
     """Pillow's filters in torch's SIMD kernels, which hold the weights in 16 bits."""
-    # The kernels need rows without gaps, and torch wants an array that it may write to.
-    planes = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
-    resized: images.Pixels = nn.functional.interpolate(planes, (side, side), mode=interpolation, antialias=True).numpy()
-    return resized[0].transpose(1, 2, 0)
+    # The kernels need channels-last strides without gaps, and torch wants an array that it may write to.
+    dense = pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
+    planes = torch.from_numpy(dense.reshape(1, *dense.shape).transpose(0, 3, 1, 2))
+    resized = nn.functional.interpolate(planes, (side, side), mode=interpolation, antialias=True)
+    canvas: images.Pixels = resized.numpy()[0].transpose(1, 2, 0)
+    return canvas

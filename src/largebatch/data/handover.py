@@ -1,47 +1,64 @@
-"""The shared memory in which a loader worker hands canvases to its parent."""
+"""The memory in which loader workers hand canvases to their parent.
 
+torch would allocate, pass and map a new file in /dev/shm for every batch, which costs a tenth as much as decoding
+a JPEG and several times as much as reading a decoded one. Here each worker uses a few slots of one file in turn.
+"""
+
+import ctypes
 import math
-import shutil
+import mmap
+import os
+import weakref
 from collections import deque
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from largebatch.errors import UserError
+from largebatch.data.images import Pixels
 
-SHARED_MEMORY = "/dev/shm"
 PREFETCH = 2  # batches that a worker may be ahead
-LOADERS_PER_NODE = 8
+_CLOSE_ON_EXEC = 1
 
 
-class Buffers:
-    """Fresh shared pages cost a tenth as much as decoding a JPEG, so a worker uses its buffers in turn.
+class Slot(NamedTuple):
+    worker: int
+    start: int
+    shape: tuple[int, ...]
 
-    A DataLoader gives a worker its next order just as it yields one of that worker's batches. So with one buffer
+
+class Slots:
+    """Made before the workers are forked.
+
+    A DataLoader gives a worker its next order just as it yields one of that worker's batches. So with one slot
     more than PREFETCH, the parent has until it asks for another batch to copy the last.
     """
 
-    def __init__(self, workers: int, reuse: bool) -> None:
-        self.workers, self.reuse = workers, reuse
-        self._used: deque[Tensor] = deque()
+    def __init__(self, workers: int) -> None:
+        self._files = [self._memory_file() for _ in range(workers)]
+        self._mapped = [np.empty(0, np.uint8)] * workers
+        self._used: deque[range] = deque()  # each worker has its own copy
 
-    def take(self, shape: tuple[int, ...]) -> Tensor:
+    def _memory_file(self) -> int:
+        # Some builds of Python lack os.memfd_create.
+        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"largebatch-loader", _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memory for a loader worker")
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def take(self, worker: int, shape: tuple[int, ...]) -> Slot:
+        """The worker's oldest slot, or a new one while it has too few or if that one is too small."""
         size = math.prod(shape)
-        oldest = self._used.popleft() if len(self._used) > PREFETCH else None
-        buffer = oldest if oldest is not None and len(oldest) >= size else _allocate(size)
-        if self.reuse and (buffer is oldest or self._has_room_to_keep(size)):
-            self._used.append(buffer)
-        return buffer[:size].view(shape)
+        span = self._used.popleft() if len(self._used) > PREFETCH else range(0)
+        if len(span) < size:
+            end = os.fstat(self._files[worker]).st_size
+            span = range(end, end + size)
+            os.ftruncate(self._files[worker], span.stop)
+        self._used.append(span)
+        return Slot(worker, span.start, shape)
 
-    def _has_room_to_keep(self, size: int) -> bool:
-        return LOADERS_PER_NODE * self.workers * (PREFETCH + 1) * size <= shutil.disk_usage(SHARED_MEMORY).total
-
-
-def _allocate(size: int) -> Tensor:
-    if size > (free := shutil.disk_usage(SHARED_MEMORY).free):
-        raise UserError(
-            f"a loader worker needs {size / 1e6:.1f} MB for a micro-batch, and {SHARED_MEMORY} has {free / 1e6:.1f} MB "
-            "free. Enlarge it (docker: --shm-size), or lower --loader-workers or --micro-batch."
-        )
-    # torch's own collate function allocates in this way; `share_memory_` would copy.
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+    def pixels(self, slot: Slot) -> Pixels:
+        end = slot.start + math.prod(slot.shape)
+        if len(self._mapped[slot.worker]) < end:
+            self._mapped[slot.worker] = np.frombuffer(mmap.mmap(self._files[slot.worker], 0), np.uint8)
+        return self._mapped[slot.worker][slot.start : end].reshape(slot.shape)

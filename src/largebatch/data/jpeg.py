@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, features
+from PIL import Image, _imaging, features
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -59,13 +59,15 @@ def _load() -> tuple[ctypes.PyDLL, int] | None:
     # Releases before 3.0 have faults in skipping rows.
     if not turbo or int(turbo.split(".")[0]) < 3 or interface not in _STATE_BYTES or ctypes.sizeof(c_long) != 8:
         return None
-    library = ctypes.PyDLL(Image.core.__file__)  # a symbol is also sought in the libraries that this one links
+    library = ctypes.PyDLL(_imaging.__file__)  # a symbol is also sought in the libraries that this one links
     return (library, interface) if hasattr(library, "jpeg_crop_scanline") else None
 
 
 _LIBRARY = _load()
 VERSION = features.version_feature("libjpeg_turbo") if _LIBRARY else None
 _SAY_NOTHING = ctypes.CFUNCTYPE(None, c_void_p)(lambda state: None)
+_SAY_NOTHING_ADDRESS = ctypes.cast(_SAY_NOTHING, c_void_p)
+_ROW_NUMBERS = np.arange(MAX_SIDE, dtype=np.uintp)
 _row_table = threading.local()
 
 
@@ -115,7 +117,7 @@ def decode_region(encoded: bytes | memoryview, frame: Frame, box: Box) -> NDArra
     source = np.frombuffer(encoded, np.uint8)
     errors, state = _Errors(), (c_void_p * (_STATE_BYTES[interface] // 8))()
     library.jpeg_std_error(byref(errors))
-    errors.output_message = ctypes.cast(_SAY_NOTHING, c_void_p)
+    errors.output_message = _SAY_NOTHING_ADDRESS
     state[0] = ctypes.addressof(errors)
     library.jpeg_CreateDecompress(state, interface, c_size_t(ctypes.sizeof(state)))
     try:
@@ -137,9 +139,10 @@ def _pointers_to(rows: NDArray[np.uint8]) -> list[object]:
     """For each row, a pointer to its address. They are kept, since making one costs as much as the call it is for."""
     if len(getattr(_row_table, "pointers", ())) < len(rows):
         table = (c_size_t * (2 * len(rows)))()
-        _row_table.addresses = np.frombuffer(table, np.uintp)
+        _row_table.addresses = np.ctypeslib.as_array(table)
         _row_table.pointers = [byref(table, at) for at in range(0, ctypes.sizeof(table), ctypes.sizeof(c_size_t))]
-    first = rows.ctypes.data
-    _row_table.addresses[: len(rows)] = np.arange(first, first + rows.nbytes, rows[0].nbytes)
+    addresses = _row_table.addresses[: len(rows)]
+    np.multiply(_ROW_NUMBERS[: len(rows)], rows.strides[0], out=addresses)
+    addresses += rows.ctypes.data
     pointers: list[object] = _row_table.pointers[: len(rows)]
     return pointers

@@ -22,6 +22,7 @@ from largebatch.errors import UserError
 from largebatch.spec import CAFFE_CANVAS, RunSpec
 
 BATCH = 64
+WARM_BATCHES = 5  # in which buffers are first touched
 ENDLESS = 1 << 40
 OURS, STOCK = "largebatch", "torchvision"
 # Published images per second of one GPU.
@@ -128,7 +129,8 @@ class _Timed:
     def __init__(self, start: Pipeline) -> None:
         others = _children()
         self.batches = start()
-        next(self.batches)
+        for _ in range(WARM_BATCHES):
+            next(self.batches)
         self.workers = _children() - others
         self._cpu_seconds_when_idle()
 

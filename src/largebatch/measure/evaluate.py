@@ -1,0 +1,189 @@
+"""Scoring a run's final weights, or anyone's, on a pack."""
+
+import contextlib
+import csv
+import io
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from largebatch.data.finish import Finish
+from largebatch.data.header import read_header
+from largebatch.data.loader import Canvases, Loader, evaluation_orders
+from largebatch.data.pack import Split
+from largebatch.errors import UserError
+from largebatch.files import write_text
+from largebatch.measure.weights import read_weights
+from largebatch.models.build import Model, build_model, logits_of
+from largebatch.models.probe import traits_of
+from largebatch.placement import Placement
+from largebatch.profile import usable_cores
+from largebatch.runfile import load_run_folder, missing_data
+from largebatch.spec import CAFFE_CANVAS, RunSpec, Transform
+from largebatch.store import Run
+from largebatch.train.checkpoint import final_weights
+from largebatch.train.classification import Classification
+from largebatch.train.compute import choose, tune_process
+
+GROUP = 16  # the fewest images in a forward pass
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Weights, what they mean, and the images to try them on."""
+
+    spec: RunSpec
+    weights: Mapping[str, Tensor]
+    pack: Path
+    classes: list[str] | None = None  # of the outputs, in order; None if nothing says
+    training_pack: Path | None = None  # for its mean image
+    shorter_edge: int | None = None
+    own_data: bool = False  # then the run's limits on the number of images hold
+    model_folder: Path | None = None  # a run's copy of the user's model, and of the files that it reads
+
+
+@dataclass(frozen=True)
+class Score:
+    count: int
+    loss: float
+    top1_error: float  # in percent
+    top5_error: float
+    predictions: list[tuple[str, str, float]]  # per image: its class, the likeliest class, and its probability
+
+    def write_predictions(self, path: Path) -> None:
+        text = io.StringIO()
+        rows = [(index, true, best, f"{chance:.6g}") for index, (true, best, chance) in enumerate(self.predictions)]
+        csv.writer(text, lineterminator="\n").writerows([("index", "class", "predicted", "probability"), *rows])
+        write_text(path, text.getvalue())
+
+
+def of_run(run: Run, pack: Path | None, packs: Mapping[str, Path], classes: Path | None) -> Subject:
+    """Without `pack`, the run's own data."""
+    request, fingerprint = load_run_folder(run, packs), run.data().fingerprint
+    spec, candidates = request.spec, [pack, request.pack, run.pack_link]
+    own = next(
+        (each for each in candidates if each and each.exists() and read_header(each).fingerprint == fingerprint), None
+    )
+    if not (pack := pack or own):
+        if request.pack:
+            raise UserError(f"{request.pack} is not the data of run {run.id}. To score that, name it as PACK.")
+        raise UserError(missing_data(spec.data, packs))
+    if own is None and spec.transform.mean is None:
+        raise UserError(f"run {run.id} needs the mean image of its own data. Pass --data {spec.data}=PACK.")
+    if own is None and classes is None:
+        raise UserError(
+            f"{pack} is not the data of run {run.id}, so their classes must be matched by name. Pass the run's own "
+            f"pack with --data {spec.data}=PACK, or its classes with --classes FILE."
+        )
+    folder = request.module_folders[0] if spec.own_model else None
+    names = read_classes(classes, pack) if classes else read_header(own or pack).classes
+    return Subject(spec, final_weights(run), pack, names, own, own_data=own == pack, model_folder=folder)
+
+
+def of_file(
+    path: Path, pack: Path, settings: Mapping[str, Any], shorter_edge: int | None, classes: Path | None
+) -> Subject:
+    """`settings` are fields of a run's spec. The transform's defaults are ImageNet's."""
+    unused = {"batch": GROUP, "epochs": 1, "optimizer": {"lr": 1}}
+    spec = RunSpec.parse({"data": "imagenet", "precision": "float32", **unused, **settings})
+    if shorter_edge is not None and shorter_edge < spec.transform.image_size:
+        raise UserError(f"--resize {shorter_edge} must be at least the image size, {spec.transform.image_size}")
+    names = read_classes(classes, pack) if classes else None
+    return Subject(spec, read_weights(path), pack, names, shorter_edge=shorter_edge)
+
+
+def read_classes(path: Path, pack: Path) -> list[str]:
+    """A name a line. As in ImageNet's synset files, words that the pack does not use may follow it."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    names = [line.strip() for line in text.splitlines() if line.strip()]
+    if set(names).isdisjoint(read_header(pack).classes):
+        names = [name.split()[0] for name in names]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{path} names {repeated[0]!r} more than once")
+    return names
+
+
+def _load_into(model: Model, subject: Subject, classes: list[str]) -> None:
+    wanted, given = model.network.state_dict(), subject.weights
+    problems = [f"{name} is missing" for name in wanted if name not in given and "num_batches_tracked" not in name]
+    problems += [f"{name} is not part of it" for name in given if name not in wanted]
+    misfits = [name for name in wanted if name in given and given[name].shape != wanted[name].shape]
+    heads = [
+        name for name in misfits if wanted[name].shape == (len(classes), *given[name].shape[1:]) and given[name].dim()
+    ]
+    if misfits and heads == misfits and not problems:
+        source = "the list has" if subject.classes else f"{subject.pack} has"
+        raise UserError(
+            f"the weights have {len(given[heads[0]]):,} outputs, and {source} {len(classes):,} classes. Pass "
+            "--classes FILE, with the class of each output on a line (for ImageNet, the 1,000 sorted WordNet ids)."
+        )
+    problems += [f"{name} is {tuple(given[name].shape)}, not {tuple(wanted[name].shape)}" for name in misfits]
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise UserError(f"the weights do not fit {subject.spec.model}: {'; '.join(problems[:3])}{more}")
+    model.network.load_state_dict(given, strict=False)
+
+
+def _check_not_squashed(split: Split, transform: Transform, pack: Path) -> None:
+    squashed = split.header.decoded and split.header.size == [CAFFE_CANVAS] * 2
+    if squashed and (transform.augmentation, transform.interpolation) != ("fixed-crop", "bilinear"):
+        raise UserError(f"{pack} holds images resized for fixed-crop, so the score would differ. Name the original.")
+
+
+def _outputs_of(split: Split, classes: Sequence[str], pack: Path) -> Tensor:
+    """For each of the pack's labels, the output with that name."""
+    output = {name: number for number, name in enumerate(classes)}
+    names = split.header.classes
+    if unknown := [names[label] for label in np.unique(split.labels) if names[label] not in output]:
+        raise UserError(f"{len(unknown)} classes of {pack} are none of the model's, such as {', '.join(unknown[:5])}")
+    return torch.tensor([output.get(name, -1) for name in names])
+
+
+def evaluate(
+    subject: Subject, split_name: str = "val", progress: Callable[[int, int], None] = lambda done, total: None
+) -> Score:
+    """On the first GPU if there is one, in the run's precision. `progress` gets images done and in all."""
+    group = min(subject.spec.group, GROUP)  # training's groups may be too large for this device
+    spec = subject.spec.replace(batch=group * GROUP, ghost_batch=group)
+    limit = {"train": spec.train_images, "val": spec.val_images}[split_name] if subject.own_data else None
+    split = Split(subject.pack, split_name, limit)
+    _check_not_squashed(split, spec.transform, subject.pack)
+    classes = subject.classes or split.header.classes
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    outputs = _outputs_of(split, classes, subject.pack).to(device)
+
+    placement = Placement("cuda" if device.type == "cuda" else "cpu", cores_per_rank=usable_cores(), compile=False)
+    tune_process(spec, placement, device)
+    folder = subject.model_folder or Path.cwd()
+    if spec.own_model:
+        sys.path.insert(0, str(folder))
+    with contextlib.chdir(folder):
+        traits = traits_of(spec, replace(split.header, classes=classes))
+        model = build_model(spec, len(classes), traits.form)
+    compute, form = choose(spec, placement, traits, device, steps=0), traits.form
+    finish = Finish(spec.transform, subject.training_pack or subject.pack, form.channels, form.channels_last)
+    objective = Classification(model, finish, compute.autocast_type).to(device, compute.weight_type).eval()
+    _load_into(model, subject, classes)  # after the change of type, so that float64 weights stay exact
+
+    best = []
+    model.network.register_forward_hook(lambda _, __, output: best.append(logits_of(output).double().softmax(1).max(1)))
+    orders = evaluation_orders(range(len(split)), compute.micro_batch)
+    canvases = Canvases(split, spec.transform, subject.shorter_edge)
+    totals, done = torch.zeros(4, dtype=torch.float64, device=device), 0
+    for batch in Loader(canvases, lambda: orders, device, False, compute.loader_workers, may_hold=False):
+        totals += objective.score(batch._replace(labels=outputs[batch.labels]))
+        progress(done := done + len(batch.labels), len(split))
+    count, loss, top1, top5 = totals.tolist()
+    chances, predicted = (torch.cat(column).tolist() for column in zip(*best, strict=True))
+    predictions = [
+        (split.header.classes[label], classes[output], chance)
+        for label, output, chance in zip(split.labels.tolist(), predicted, chances, strict=True)
+    ]
+    return Score(round(count), loss / count, 100 * top1 / count, 100 * top5 / count, predictions)
