@@ -94,11 +94,11 @@ def assert_same_run(run, reference, tolerance=1e-9):
             torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
-def wait_until(condition, timeout_s=120):
+def wait_until(condition, timeout_s=120, pause_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return value
 
 

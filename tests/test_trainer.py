@@ -37,7 +37,9 @@ def test_accumulated_steps_and_evaluation_equal_a_plain_loop_over_groups(micro_b
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        assert trainer.step().tolist() == pytest.approx([40 * loss.item(), (logits.argmax(1) != labels).sum(), 0])
+        assert trainer.step().tolist() == pytest.approx(
+            [40 * loss.item(), (logits.argmax(1) != labels).sum().item(), 0]
+        )
     torch.testing.assert_close(trainer.state_dict()["model"], plain.state_dict(), atol=1e-10, rtol=0)
 
     images, labels = inputs_of(trainer, photo_pack, "val", evaluation_orders(range(23), 23)[0])

@@ -1,5 +1,8 @@
 """Models as users write them, for `model = "user_models:<name>"`."""
 
+import os
+import time
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -99,4 +102,13 @@ class Hungry(_Wrapped):
     def middle(self, features):
         if features.dtype == torch.float64 and len(features) > self.limit:
             raise torch.OutOfMemoryError("CUDA out of memory")
+        return self.drop(features)
+
+
+class Slow(_Wrapped):
+    """Sleeps in each training pass, so that a fault has time to strike without costing CPU time."""
+
+    def middle(self, features):
+        if self.training and features.dtype == torch.float64:
+            time.sleep(float(os.environ.get("PASS_SLEEP_S", 0)))
         return self.drop(features)

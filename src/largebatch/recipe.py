@@ -160,6 +160,8 @@ class Schedule(Section):
     def _check(self) -> Self:
         if self.decay == "step" and not self.milestones:
             raise ValueError('decay = "step" needs milestones, in epochs, such as [30, 60, 80]')
+        if self.decay == "poly" and self.milestones:
+            raise ValueError('milestones have no effect with decay = "poly"; remove them, or use decay = "step"')
         if list(self.milestones) != sorted(set(self.milestones)):
             raise ValueError(f"milestones must rise, as in {sorted(set(self.milestones))}")
         if self.warmup == "constant" and self.scaling == "none" and not self.warmup_from:

@@ -89,7 +89,7 @@ def raise_failures(runs: list[RunStatus]) -> None:
         )
 
 
-@command(selection, site)
+@command(selection, site, wishes)
 def status(
     names: Names,
     options: Options,

@@ -25,7 +25,7 @@ def train(
         runs = api.join(run_file, options, guards, seat)
     else:
         runs = run_with_progress(api.plan_run(run_file, options), guards)
-    raise_failures(runs)
+        raise_failures(runs)
     if runs:
         print(display.outcome(runs[-1]))
         print(display.short(options.store.run(runs[-1].run).path))

@@ -27,18 +27,20 @@ class CheckedModel:
 
     @cached_property
     def digest(self) -> str:
-        total = hashlib.sha256()
-        for name, path in sorted(self.sources.items()):
+        """Of the files' own names and contents, so it does not depend on the working directory."""
+        parts = set()
+        for path in self.sources.values():
             with path.open("rb") as file:
-                total.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
-        return total.hexdigest()[:12]
+                parts.add(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+        return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:12]
 
 
 def check_model(task: Task) -> CheckedModel:
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "answer.json"
         command = [sys.executable, "-P", "-B", "-m", "largebatch.models.check", str(answer)]
-        done = subprocess.run(command, input=task.to_json(), capture_output=True, text=True, errors="replace")
+        cwd = task.module_folders[-1] if task.module_folders else None
+        done = subprocess.run(command, cwd=cwd, input=task.to_json(), capture_output=True, text=True, errors="replace")
         if not answer.exists():
             raise UserError(
                 f"model: checking {task.spec.model} ended with status {done.returncode}:\n{done.stderr[-2000:]}"

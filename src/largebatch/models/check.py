@@ -9,7 +9,6 @@ import os
 import site
 import sys
 import sysconfig
-import tempfile
 import traceback
 from dataclasses import asdict
 from pathlib import Path
@@ -54,25 +53,25 @@ def check(task: Task) -> dict[str, Any]:
         return {"error": str(error)}
     except Exception:
         return {"error": f"model: {task.spec.model} raised an exception:\n{traceback.format_exc(limit=-3)}"}
-    sources = {}
-    if task.spec.own_model:
-        module_name = task.spec.model.partition(":")[0]
-        sources = {
-            str(path.relative_to(folder)): path
-            for folder in reversed(task.module_folders)
-            for path in list(opened)
-            if path.is_relative_to(folder) and path.is_file() and path.suffix != ".pyc" and ".." not in path.parts
-            if folder != folder.parent and not path.is_relative_to(sys.prefix)
-        } | _loaded_modules(set(sys.modules) - loaded)
-        temporary = Path(tempfile.gettempdir())  # torch generates and imports modules there
-        sources = {
-            name: path
-            for name, path in sources.items()
-            if not _is_installed(path) and not (name.startswith("_remote_module") and path.is_relative_to(temporary))
-        }
-        if not sources:  # an installed model is not copied, and its entry module stands for it
-            sources = {f"installed/{name}": path for name, path in _loaded_modules({module_name}).items()}
+    sources = _sources(task, set(sys.modules) - loaded, set(opened)) if task.spec.own_model else {}
     return {"footprint": asdict(traits.footprint), "sources": {name: str(path) for name, path in sources.items()}}
+
+
+def _sources(task: Task, imported: set[str], opened: set[Path]) -> dict[str, Path]:
+    """By where each file must stand in a frozen copy."""
+    modules = _loaded_modules(imported)
+    read = {
+        str(path.relative_to(folder)): path
+        for folder in reversed(task.module_folders)
+        for path in opened - set(modules.values())
+        if path.is_relative_to(folder) and path.is_file() and path.suffix != ".pyc" and ".." not in path.parts
+        if folder != folder.parent and not path.is_relative_to(sys.prefix)
+    }
+    generated = "_remote_module"  # torch writes and imports it
+    own = {name: path for name, path in (read | modules).items() if not _is_installed(path) and generated not in name}
+    entry = _loaded_modules({task.spec.model.partition(":")[0]})
+    # An installed model is not frozen, and its entry module stands for it.
+    return own | {f"installed/{name}": path for name, path in entry.items() if name not in own}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from largebatch.spec import RunSpec
 
 # Activations in one forward pass: what a CPU keeps near its cache, and beyond which a GPU gains nothing.
 PASS_ACTIVATIONS = {"cpu": 3_000_000, "cuda": 8_000_000_000}
-USABLE_GPU_MEMORY = 0.8
+THREAD_ACTIVATIONS = 1_000_000  # in a pass, to make a further CPU thread worth its barriers
+USABLE_MEMORY = 0.8
 # A GPU's rough eager speed, which decides only whether a run lasts long enough to repay its compilation.
 GPU_ACTIVATIONS_PER_S = 5e10
 GPU_PASS_S = 0.005
@@ -27,6 +28,7 @@ class Compute:
     micro_batch: int
     compile: bool
     loader_workers: int
+    threads: int
 
     @property
     def number_type(self) -> torch.dtype:
@@ -51,7 +53,7 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.de
 
     share = -(-spec.groups // placement.ranks) * spec.group
     fixed = footprint.bytes_needed(0, width)
-    fitting = int(USABLE_GPU_MEMORY * memory - fixed) // (footprint.bytes_needed(1, width) - fixed)
+    fitting = int(USABLE_MEMORY * memory - fixed) // (footprint.bytes_needed(1, width) - fixed)
     images = placement.micro_batch or min(PASS_ACTIVATIONS[device.type] // footprint.activations, fitting)
     micro_batch = spec.group if traits.form.one_group else max(1, min(images, share) // spec.group) * spec.group
 
@@ -62,9 +64,11 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.de
     if workers is None:  # on a CPU, training needs the cores more than loading does
         workers = min(placement.cores_per_rank - 1, 32) if cuda else placement.cores_per_rank // 16
     # Compiled code would draw other random numbers than eager code.
-    return Compute(
-        weight_type, autocast, micro_batch, wanted and not traits.form.one_group and can_compile(device), workers
+    compiled = wanted and not traits.form.one_group and can_compile(device)
+    threads = (
+        1 if cuda else min(placement.cores_per_rank, 1 + micro_batch * footprint.activations // THREAD_ACTIVATIONS)
     )
+    return Compute(weight_type, autocast, micro_batch, compiled, workers, threads)
 
 
 def _memory(device: torch.device) -> int:
@@ -84,11 +88,10 @@ def can_compile(device: torch.device) -> bool:
 
 
 def tune_process(spec: RunSpec, placement: Placement, device: torch.device) -> None:
+    torch.set_num_threads(placement.cores_per_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_num_threads(1)
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = spec.precision == "mixed"
     else:
-        torch.set_num_threads(placement.cores_per_rank)
         keep_freed_memory()

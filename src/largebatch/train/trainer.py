@@ -44,6 +44,7 @@ class Trainer:
 
         self.traits = traits_of(spec, train.header)
         self.compute = compute = choose(spec, task.placement, self.traits, world.device, self.total_steps)
+        torch.set_num_threads(compute.threads)
         form = self.traits.form
         model = build_model(spec, len(train.header.classes), form)
         finish = Finish(spec.transform, task.pack, form.channels, form.channels_last)
@@ -104,11 +105,10 @@ class Trainer:
                 seed_generators(self._group_seed(part.start))
             with self._parallel.no_sync() if self._parallel and part != self.passes[-1] else nullcontext():
                 loss, errors = (self._parallel or self.objective)(*batch)
-                groups = range(part.start // spec.group, part.stop // spec.group)
-                self.statistics.absorb(
-                    self.objective.context.statistics, groups, self.steps_done, part == self.passes[0]
-                )
+                statistics = list(self.objective.context.statistics)  # a layer may run again in the backward pass
                 (loss * weight).backward()
+            groups = range(part.start // spec.group, part.stop // spec.group)
+            self.statistics.absorb(statistics, groups, self.steps_done, part == self.passes[0])
             totals[0] += loss.detach()
             totals[1] += errors
         skip = self.loss_scale.unscale(self.optimizer.gradients()) if self.loss_scale else None
