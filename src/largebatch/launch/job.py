@@ -10,13 +10,14 @@ from largebatch.launch.retry import blocked_by_parent, judge
 from largebatch.task import Task
 
 GAVE_UP = "gave up"
+EXCUSED = "excused"  # job.sh writes it after a start that SLURM cut short
 
 
 class Starts:
-    """The checkpoint from which each of a submission's starts of a run began."""
+    """A line for each time that a job, or its successors, started a run: the step that it started from."""
 
-    def __init__(self, task: Task, first_job: str) -> None:
-        self.task, self.path = task, task.run.launch_folder / f"starts-{first_job}"
+    def __init__(self, task: Task, batch: Path, first_job: str) -> None:
+        self.task, self.path = task, batch / f"{task.run.id}.{first_job}.starts"
         self.lines = self.path.read_text().splitlines() if self.path.exists() else []
 
     def add(self, line: str) -> None:
@@ -26,29 +27,32 @@ class Starts:
 
     def exhausted(self) -> bool:
         """Whether to give up on the run. If so, that is recorded."""
-        count = self.lines.count(str(self.task.run.saved_step()))
+        step = str(self.task.run.saved_step())
+        following = [*self.lines[1:], None]
+        count = sum(line == step and after != EXCUSED for line, after in zip(self.lines, following, strict=False))
         if count > self.task.site.max_retries and GAVE_UP not in self.lines:
-            cause = failures.first_cause(self.task.run) or "no rank gave a reason; see `largebatch logs`"
+            cause = failures.first_cause(self.task.run) or "no rank gave a reason"
             Failure("fatal", f"{cause} (gave up after {count} starts without progress)").record(self.task.run)
             self.add(GAVE_UP)
         return GAVE_UP in self.lines
 
 
-def next_action(tasks: list[Task], first_job: str, just_ended: str, terminated: bool) -> str:
-    position = next((index for index, task in enumerate(tasks) if task.run.id == just_ended), 0)
-    for task in tasks[position:]:
-        starts = Starts(task, first_job)
-        if task.run.has_writer() and task.run.id == just_ended:  # it was submitted twice
-            continue
+def next_action(batch: Path, lane: int, first_job: str, just_ended: str, terminated: bool) -> str:
+    """`just_ended` is the run whose ranks have just exited, if any. `terminated`: the job is being ended."""
+    run_ids = lanes_of(batch)[lane]
+    tasks = [Task.from_json(task_path(batch, run_id).read_text()) for run_id in run_ids]
+    for task in tasks[run_ids.index(just_ended) if just_ended else 0 :]:
+        starts = Starts(task, batch, first_job)
         if task.run.id == just_ended:
+            if task.run.has_writer():  # it was submitted twice
+                continue
             verdict = judge(task)
             if verdict == "failed":
                 starts.add(GAVE_UP)
             elif verdict == "resume" and not starts.exhausted():
                 return "resume"
-            elif verdict == "again" and not terminated:
-                failures.clear(task.run)
-                return f"train {task.run.id}"
+            elif verdict == "again":
+                starts.add(EXCUSED)
         if task.settled or starts.exhausted() or blocked_by_parent(task):
             continue
         if terminated:
@@ -61,6 +65,5 @@ def next_action(tasks: list[Task], first_job: str, just_ended: str, terminated: 
 
 
 if __name__ == "__main__":
-    batch, lane, first_job, just_ended, terminated = sys.argv[1:]
-    paths = [task_path(Path(batch), run_id) for run_id in lanes_of(Path(batch))[int(lane)]]
-    print(next_action([Task.from_json(path.read_text()) for path in paths], first_job, just_ended, bool(terminated)))
+    folder, index, first, ended, ending = sys.argv[1:]
+    print(next_action(Path(folder), int(index), first, ended, bool(ending)))

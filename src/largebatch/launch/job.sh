@@ -2,66 +2,82 @@
 #
 # All calls to SLURM are made here, outside any container. job.py decides, and the ranks only ever save and exit.
 
+set +eu # a set-up line may have turned them on
 lane=${SLURM_ARRAY_TASK_ID:-0}
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
-export LARGEBATCH_FIRST_JOB=${LARGEBATCH_FIRST_JOB:-$job} # successors inherit it
-unset "${!SLURM_CPU_BIND@}" "${!SRUN_@}"                  # from an allocation in which sbatch was typed
+first_job=${LARGEBATCH_FIRST_JOB:-$job}
+run= terminated= successor=
+unset "${!SLURM_CPU_BIND@}" "${!SRUN_@}" # left by an allocation in which sbatch was typed
+
+field_of() { scontrol -o show job "$1" 2>/dev/null | grep -oE " $2=[^ ]*" | head -n 1 | cut -d= -f2; }
 
 # The ranks get these signals too. The shell must outlive them to see to the resumption.
 trap : USR2
-trap 'terminated=1' TERM
-
-job_field() { scontrol -o show job "$SLURM_JOB_ID" | grep -oE " $1=[^ ]*" | head -n 1 | cut -d= -f2; }
-
-# Where requeueing is forbidden, a successor waits from the start, since a dead node could not submit one.
-if [ "$resume_by" = successor ]; then
-    successor=$(
-        for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done
-        sbatch --parsable --dependency="afterany:$job" \
-            $([[ $job == *_* ]] && echo "--array=$lane") "$0"
-    ) || echo "sbatch refused a successor, so this job will not resume by itself" >&2
-    successor=${successor%%;*}
-    [[ $job != *_* || -z $successor ]] || successor=${successor}_$lane
-fi
-
-finish() {
-    [ -z "${successor:-}" ] || scancel "$successor"
-    exit "$1"
+trap on_termination TERM
+on_termination() {
+    # Preemption is not the run's fault, so that start does not count against its retries.
+    if [[ -n $run && -z $terminated && $(field_of "$job" Reason) != TimeLimit ]]; then
+        echo excused >>"$batch/$run.$first_job.starts"
+    fi
+    terminated=1
 }
 
-# Jobs that wait for this one must now wait for its successor.
-hand_over() {
-    squeue --me -h -r -t PENDING -o '%i %E' | while read -r other dependency; do
-        if [[ $other != "$successor" && $dependency == "afterany:$job"[\(]* ]]; then
+# Where requeueing is forbidden, a successor waits from the start, since a dead node could not submit one.
+queue_successor() {
+    local name array=() other dependency
+    [[ $job != *_* ]] || array=("--array=$lane")
+    successor=$(
+        for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done
+        LARGEBATCH_FIRST_JOB=$first_job LARGEBATCH_PREVIOUS_JOB=$job \
+            sbatch --parsable --dependency="afterany:$job" "${array[@]}" "$0"
+    ) || { echo "sbatch refused a successor, so this job will not resume by itself" >&2 && return; }
+    successor=${successor%%;*}${array:+_$lane}
+    # Jobs that wait for this one must now wait for its successor.
+    squeue --me --noheader --array --states=PENDING --format='%i %E' | while read -r other dependency; do
+        if [[ $other != "$successor" && $dependency == "afterany:$job("* ]]; then
             scontrol update JobId="$other" Dependency="afterany:$successor"
         fi
     done
 }
-[ -z "${successor:-}" ] || hand_over
+
+was_cancelled() {
+    local state
+    state=$(field_of "$1" JobState) # the controller forgets a job minutes after its end
+    [[ ${state:-$(sacct -nXP -o State -j "$1" 2>/dev/null)} == CANCELLED* ]]
+}
+
+finish() {
+    [ -z "$successor" ] || scancel "$successor"
+    exit "$1"
+}
 
 resume() {
     local state reason
-    state=$(job_field JobState) reason=$(job_field Reason)
-    echo "stopping to resume: state $state, reason $reason"
-    if [ "$resume_by" = requeue ]; then
-        # In any other state, SLURM has requeued the job already or the user has cancelled it.
-        if [[ $state == RUNNING || $state == TIMEOUT || $reason == TimeLimit ]]; then scontrol requeue "$job"; fi
-    fi
+    state=$(field_of "$job" JobState) reason=$(field_of "$job" Reason)
+    echo "stopping before the run's end: job state $state, reason $reason"
+    # In any other state, SLURM has requeued the job already or the user has cancelled it.
+    if [[ $resume_by == requeue && ($state == RUNNING || $reason == TimeLimit) ]]; then scontrol requeue "$job"; fi
     exit 1
 }
 
-run=
+if [ "$resume_by" = successor ]; then
+    if [ -n "${LARGEBATCH_PREVIOUS_JOB:-}" ] && was_cancelled "$LARGEBATCH_PREVIOUS_JOB"; then exit 0; fi
+    queue_successor
+fi
+
 while :; do
-    answer=$("${enter[@]}" largebatch.launch.job "$batch" "$lane" "$LARGEBATCH_FIRST_JOB" "$run" "${terminated:-}")
+    answer=$("${enter[@]}" largebatch.launch.job "$batch" "$lane" "$first_job" "$run" "$terminated")
     read -r action run <<<"${answer##*$'\n'}"
     case $action in
     train)
         srun --kill-on-bad-exit=1 --cpus-per-task="$cores" --export=ALL \
-            "${enter[@]}" largebatch.launch.worker "$batch/$run.json"
+            "${enter[@]}" largebatch.launch.worker "$batch/$run.json" &
+        step=$!
+        while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap interrupts the wait
         ;;
     resume) resume ;;
     done) finish 0 ;;
     failed) finish 1 ;;
-    *) [ -z "${terminated:-}" ] && finish 1 || resume ;; # Python failed, and has said why
+    *) if [ -n "$terminated" ]; then resume; else finish 1; fi ;; # Python failed, and has said why
     esac
 done
