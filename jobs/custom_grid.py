@@ -9,7 +9,7 @@ from largebatch.papers import goyal
 
 
 def tables(scale: Scale) -> list[Table]:
-    base = goyal.recipe(scale).replace(schedule={"warmup": "gradual", "warmup_epochs": 3})
+    base = goyal.recipe(scale).replace(schedule={"warmup": "gradual", "warmup_epochs": 2})
     cells = [
         Cell(f"batch {batch}", rule, base.replace(batch=batch, schedule={"scaling": rule}), seeds=2)
         for batch in (4 * base.batch, 16 * base.batch)

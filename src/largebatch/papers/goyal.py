@@ -25,16 +25,16 @@ def recipe(scale: Scale) -> RunSpec:
         model="resnet-tiny",
         data="fashion-sample",
         batch=64,
-        epochs=18,
+        epochs=12,
         augmentation="none",
         optimizer={"lr": 0.025},
-        schedule={"base_batch": 64, "milestones": (6, 12, 16)},
+        schedule={"base_batch": 64, "milestones": (4, 8, 10)},
     )
 
 
 def table1(scale: Scale) -> Table:
     baseline = recipe(scale)
-    large, warmup_epochs, seeds = (1024, 3, 3) if scale == "small" else (8192, 5, 5)
+    large, warmup_epochs, seeds = (1024, 2, 3) if scale == "small" else (8192, 5, 5)
     rows = [
         ("baseline", baseline.batch, "none"),
         *((f"{kind} warm-up", large, kind) for kind in ("none", "constant", "gradual")),

@@ -44,11 +44,16 @@ def recipe(model: str, scale: Scale) -> RunSpec:
         model="resnet-tiny" if resnet else "alexnet-tiny",
         model_args={"zero_gamma": False} if resnet else {"norm": "lrn" if model == "alexnet-caffe" else "bn"},
         data="fashion-sample",
-        epochs=16,
+        epochs=8,
         augmentation="none",
         mean_image=False,
         std=None,
     )
+
+
+def _small_lars(batch: int) -> Row:
+    """The demo's rate, which grows with the square root of the batch, as the paper's roughly do."""
+    return Row(batch, "lars", 7 * (batch / 64) ** 0.5, 2)
 
 
 def _table(number: int, subject: str, model: str, rows: list[Row], metric: Metric, scale: Scale) -> Table:
@@ -90,13 +95,7 @@ def table5(scale: Scale) -> Table:
         Row(32768, "lars", 22, 5, (V3, "Table 3b")),
     ]
     if scale == "small":
-        rows = [
-            Row(64, "lars", 2, 2),
-            Row(256, "lars", 5, 2),
-            Row(512, "lars", 10, 2),
-            Row(1024, "lars", 14, 2),
-            Row(2048, "lars", 23, 2),
-        ]
+        rows = [_small_lars(batch) for batch in (64, 256, 512, 1024, 2048)]
     return _table(5, "AlexNet-BN", "alexnet-bn", rows, FINAL_ACCURACY, scale)
 
 
@@ -108,12 +107,12 @@ def table6(scale: Scale) -> Table:
         Row(16384, "lars", 14, 2, (V3, "Table 3a")),
     ]
     if scale == "small":
-        rows = [Row(64, "sgd", 0.02), Row(512, "lars", 10, 2), Row(1024, "lars", 14, 2), Row(2048, "lars", 23, 2)]
+        rows = [Row(64, "sgd", 0.02), *map(_small_lars, (512, 1024, 2048))]
     return _table(6, "AlexNet", "alexnet-caffe", rows, FINAL_ACCURACY, scale)
 
 
 def table7(scale: Scale) -> Table:
     rows = [Row(256, "sgd", 0.2), Row(8192, "lars", 6.4, 5), Row(16384, "lars", 2.5, 5), Row(32768, "lars", 2.9, 5)]
     if scale == "small":
-        rows = [Row(64, "sgd", 0.025), Row(512, "lars", 10, 2), Row(1024, "lars", 14, 2), Row(2048, "lars", 23, 2)]
+        rows = [Row(64, "sgd", 0.025), *map(_small_lars, (512, 1024, 2048))]
     return _table(7, "ResNet-50", "resnet-50", rows, PEAK_ACCURACY, scale)
