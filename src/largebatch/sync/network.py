@@ -1,15 +1,114 @@
 """Proving the network before a run spends time on it."""
 
+import socket
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import distributed
 
+from largebatch.errors import UserError
+from largebatch.sync import memlock, nccl_log
+from largebatch.sync.nccl_log import SOCKETS, UNKNOWN, Evidence
 from largebatch.sync.world import World
+
+PROBE_BYTES = {"cuda": 64 << 20, "cpu": 1 << 20}
+PROBE_REPEATS = 5
+REMEDIES = {
+    SOCKETS: "Check that `ibv_devinfo` shows an active port inside a job (a container needs libibverbs and "
+    "/dev/infiniband), and that NCCL_IB_DISABLE, NCCL_IB_HCA and NCCL_NET do not rule it out.",
+    UNKNOWN: "The log is missing, or names a plugin that does not show its transport. NCCL_NET_PLUGIN=none selects "
+    "NCCL's own InfiniBand code; require_infiniband = false trains without proof.",
+}
+
+
+@dataclass(frozen=True)
+class RankReport:
+    host: str
+    evidence: Evidence
+    locked_memory: int | None
+    seconds: float  # per all-reduce
 
 
 def start_log(folder: Path, rank: int) -> Path:
-    return folder / f"nccl-{rank}.log"
+    """Prepare this process for NCCL, before its first use. Returns the log that NCCL will write."""
+    memlock.lift()
+    return nccl_log.direct_to(folder / f"nccl-{rank}.log")
 
 
-def verify(world: World, nodes: int, nccl_log: Path, require_infiniband: bool) -> dict[str, object]:
-    return {"transport": str(distributed.get_backend())}
+def verify(world: World, nodes: int, log: Path, require_infiniband: bool) -> dict[str, object]:
+    """What the attempt's record says of the network. All ranks call it, and all return or raise the same."""
+    backend = str(distributed.get_backend())
+    if backend == "nccl":
+        print(f"NCCL's messages and warnings go to {log}")
+    if nodes == 1:
+        return {"transport": backend}
+    try:
+        seconds = _time_all_reduce(world)
+    except distributed.DistBackendError as error:
+        pinning_failed = "Cannot allocate memory" in " ".join([str(error), *nccl_log.read(log).warnings])
+        if pinning_failed and (shortage := memlock.shortage(memlock.limit())):
+            raise UserError(f"NCCL could not pin its buffers: {shortage}. {memlock.REMEDY}") from error
+        raise
+    own = RankReport(socket.gethostname(), nccl_log.read(log), memlock.limit(), seconds)
+    for warning in own.evidence.warnings:
+        print(f"NCCL: {warning}")
+    reports = world.gather(own)
+    record = _summary(reports, backend, PROBE_BYTES[world.device.type])
+    print(f"network: {record}")
+    if require_infiniband:
+        _require_rdma(reports, backend)
+    return record
+
+
+def _time_all_reduce(world: World) -> float:
+    values = torch.ones(PROBE_BYTES[world.device.type] // 4, device=world.device)
+    # The first one makes the connections, and NCCL logs them only then.
+    if not world.sum(values).eq(world.size).all():
+        raise UserError("an all-reduce between the nodes gave a wrong sum; show this to the administrators")
+    times = []
+    for _ in range(PROBE_REPEATS):
+        started = time.perf_counter()
+        world.sum(values)[0].item()  # reading a value waits for the device
+        times.append(time.perf_counter() - started)
+    return sorted(times)[PROBE_REPEATS // 2]
+
+
+def _summary(reports: list[RankReport], backend: str, probe_bytes: int) -> dict[str, object]:
+    ranks, evidence = len(reports), [report.evidence for report in reports]
+    limits = [report.locked_memory for report in reports if report.locked_memory is not None]
+    # Bus bandwidth, as nccl-tests defines it, does not depend on the number of ranks.
+    bandwidth = 2 * (ranks - 1) / ranks * probe_bytes / max(report.seconds for report in reports)
+    record: dict[str, object] = {
+        "transport": backend,
+        "bus_gb_per_s": float(f"{bandwidth / 1e9:.3g}"),
+        "locked_memory_bytes": min(limits, default=None),
+    }
+    if backend != "nccl":
+        return record
+    return record | {
+        "transport": "+".join(sorted({transport for each in evidence for transport in each.transports})),
+        "nccl_networks": sorted({network for each in evidence for network in each.networks}),
+        "gpudirect": any(each.gpudirect for each in evidence),
+        "sharp": any(each.sharp for each in evidence),
+    }
+
+
+def _require_rdma(reports: list[RankReport], backend: str) -> None:
+    if backend != "nccl":
+        raise UserError(f"InfiniBand is required, and ranks on CPUs use {backend}, which runs over sockets")
+    for transport, finding in ((SOCKETS, "NCCL used sockets"), (UNKNOWN, "NCCL's transport is unknown")):
+        ranks = [rank for rank, report in enumerate(reports) if transport in report.evidence.transports]
+        if not ranks:
+            continue
+        first = reports[ranks[0]]
+        sentences = [
+            f"InfiniBand is required, and {finding} on {len(ranks)} of {len(reports)} ranks "
+            f"(first: rank {ranks[0]} on {first.host}).",
+            *(f'Its log says "{warning}".' for warning in first.evidence.warnings[:2]),
+            REMEDIES[transport],
+        ]
+        if shortage := memlock.shortage(first.locked_memory):
+            sentences.append(f"Also, {shortage}. {memlock.REMEDY}")
+        raise UserError(" ".join(sentences))
