@@ -17,6 +17,7 @@ from largebatch.files import write_text
 from largebatch.launch import code, slurm
 from largebatch.launch.batch import PREFIX
 from largebatch.launch.doctor_checks import BIND_HINT
+from largebatch.launch.doctor_init import exceeded_limit
 from largebatch.launch.doctor_records import Finding, RankRecord, Visit, read_records
 from largebatch.launch.sbatch import Script, enter_command, resources
 from largebatch.locks import locked
@@ -33,8 +34,9 @@ SETUP_FAILED, SETUP_ENDED = "doctor: setup failed:", "doctor: setup ended"
 WATCH_SETUP = f"""trap '[ "${{#BASH_SOURCE[@]}}" -gt 1 ] || echo "{SETUP_FAILED} $BASH_COMMAND"' ERR"""
 # The reasons for which a job waits until someone changes it or the cluster.
 HOPELESS = re.compile(r"Partition(Config|Inactive|NodeLimit|TimeLimit)|BadConstraints|Invalid|PerJob|NotAllowed")
+HOPELESS_S = 10  # for such a reason to clear, if it is only passing
 SBATCH_REMEDY = (
-    "Compare partition, account, qos, constraint, gpu_flag, memory_flag and the sizes per node with what "
+    "Compare partition, account, qos, constraint, gpu_flag, memory_flag, time limit and sizes with what "
     "`largebatch doctor --init` drafts."
 )
 
@@ -126,8 +128,8 @@ def _run_job(visit: Visit, store: Store, queue_s: float, say: Callable[[str], No
             state, _, reason = listing.partition("|")
             if listing != said:
                 say(f"Job {job_id}: {state.lower()}" + ("" if reason == "None" else f" ({reason})"))
-                said, pause = listing, POLL_S[0]
-            if state == "PENDING" and HOPELESS.search(reason):
+                said, pause, since = listing, POLL_S[0], time.monotonic()
+            if state == "PENDING" and HOPELESS.search(reason) and time.monotonic() > since + HOPELESS_S:
                 return Finding("submission", "failed", f"SLURM would never start the job: {reason}", SBATCH_REMEDY)
             if state == "PENDING" and time.monotonic() > deadline:
                 remedy = "Raise --queue-minutes, or try when `sinfo` shows idle nodes."
@@ -146,11 +148,17 @@ def _largest_job(visit: Visit) -> Finding:
     placement = _shape(profile, profile.rank_limit)
     write_text(path, Script(visit.folder, ["true"], _parameters(visit, profile, placement, profile.requeue)).text)
     size = f"{placement.ranks} ranks for {profile.time_limit_minutes} minutes"
+    remedy = "Lower max_ranks or time_limit_minutes; where the site forbids requeueing, set requeue = false."
     try:
         slurm.call("sbatch", "--test-only", str(path))
+        # By default sbatch accepts a job above its partition's limits, which then waits for ever.
+        excess = exceeded_limit(profile.partition, placement.nodes, profile.time_limit_minutes)
     except UserError as error:
-        remedy = "Lower max_ranks or time_limit_minutes; where the site forbids requeueing, set requeue = false."
         return Finding("submission", "failed", f"a job of {size} would not run: {' '.join(str(error).split())}", remedy)
+    if excess:  # a QOS may lift it
+        return Finding(
+            "submission", "warning" if profile.qos else "failed", f"a job of {size} is above {excess}", remedy
+        )
     return Finding("submission", "ok", f"SLURM accepts jobs of up to {size}")
 
 

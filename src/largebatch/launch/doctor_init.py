@@ -96,6 +96,20 @@ def _least(size: int, *limits: int | None) -> int:
     return min([size, *(limit for limit in limits if limit)])
 
 
+def exceeded_limit(partition: str | None, nodes: int, minutes: int) -> str | None:
+    """The limit that keeps such a job out of the partition, or out of each of a list of them."""
+    excess = None
+    for fields in _show("partition"):
+        if fields["PartitionName"] in partition.split(",") if partition else fields.get("Default") == "YES":
+            if minutes > (minutes_in(fields["MaxTime"]) or minutes):
+                excess = f"MaxTime={fields['MaxTime']} of partition {fields['PartitionName']}"
+            elif nodes > (_limit(fields, "MaxNodes") or nodes):
+                excess = f"MaxNodes={fields['MaxNodes']} of partition {fields['PartitionName']}"
+            else:
+                return None
+    return excess
+
+
 def _set(name: str, value: object, comment: str = "") -> str:
     return f"{name} = {json.dumps(value)}" + (f"  # {comment}" if comment else "")
 

@@ -82,8 +82,8 @@ class Examination:
         except Exception as error:
             traceback.print_exc()
             cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}".strip()
-            # A UserError brings its own remedy.
-            remedy = "" if isinstance(error, UserError) else REMEDIES[name]
+            # The transport check's refusals bring their own remedies.
+            remedy = "" if isinstance(error, UserError) and name == "network" else REMEDIES[name]
             record.findings.append(Finding(name, "failed", " ".join(cause.split())[:1000], remedy))
             return False
         else:

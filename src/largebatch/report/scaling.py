@@ -1,6 +1,7 @@
 """Throughput, epoch time and efficiency against ranks, from the logs of ordinary runs."""
 
 import json
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ TITLES = {
     "weak": "Weak scaling: the batch grows with the ranks",
     UNMATCHED: "No scaling yet: no two rank counts share a set-up and a batch, or images per rank",
 }
+LEGEND_WIDTH = 165  # characters
 PANELS = {"images_per_s": "throughput (images/s)", "epoch_s": "training time per epoch (s)"}
 
 
@@ -130,7 +132,7 @@ def _draw_line(panels: Sequence[Axes], line: pd.DataFrame, index: int) -> None:
     colour, marker, ranks = style.colour(index), style.marker(index), line["ranks"]
     cold = line[line["start_up"]]
     for axes, column in zip(panels, [*PANELS, "efficiency"], strict=False):
-        label = line["line"].iloc[0] if axes is panels[0] else None
+        label = textwrap.fill(line["line"].iloc[0], LEGEND_WIDTH) if axes is panels[0] else None
         axes.plot(ranks, line[column], color=colour, marker=marker, label=label)
         axes.plot(cold["ranks"], cold[column], color=colour, marker=marker, mfc="white", linestyle="")
     panels[0].vlines(ranks, line["images_per_s_min"], line["images_per_s_max"], color=colour, linewidth=1)
@@ -160,7 +162,7 @@ def _draw_kind(part: SubFigure, table: pd.DataFrame, kind: str) -> None:
 def scaling_figure(table: pd.DataFrame) -> Figure:
     kinds = [kind for kind in HELD_FIXED if kind in set(table["scaling"])] or [UNMATCHED]
     tables = [table[table["scaling"] == kind] for kind in kinds]
-    heights = [3.3 + 0.18 * each["line"].nunique() for each in tables]
+    heights = [3.3 + 0.18 * sum(len(label) // LEGEND_WIDTH + 1 for label in set(each["line"])) for each in tables]
     figure = Figure(figsize=(11, sum(heights) + 0.5), layout="constrained")
     parts = figure.subfigures(len(kinds), 1, squeeze=False, height_ratios=heights)
     for part, each, kind in zip(parts.flat, tables, kinds, strict=True):
