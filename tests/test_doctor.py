@@ -9,7 +9,7 @@ import pytest
 from support import cli, write_toml
 
 from largebatch.errors import UserError
-from largebatch.launch import doctor, doctor_init, slurm
+from largebatch.launch import doctor, doctor_init, partitions, slurm
 from largebatch.launch import doctor_checks as checks
 from largebatch.launch.doctor_records import Finding, RankRecord, Visit
 from largebatch.placement import GIB, Placement
@@ -84,15 +84,15 @@ def test_a_draft_for_a_named_partition_never_overwrites(drafted, tmp_path):
 def test_slurm_s_notations():
     assert doctor_init.gpus_in("gpu:4,mps:400") == {"": 4}
     assert doctor_init.gpus_in("gpu:1g.10gb:7(S:0),gpu:k80:no_consume:2,nvme:1500G") == {"1g.10gb": 7, "k80": 2}
-    assert [doctor_init.minutes_in(text) for text in ("2-01:05:00", "00:00:30", "UNLIMITED")] == [2945, 1, None]
+    assert [partitions.minutes_in(text) for text in ("2-01:05:00", "00:00:30", "UNLIMITED")] == [2945, 1, None]
 
 
 def test_partition_limits(monkeypatch):
     monkeypatch.setattr(slurm, "call", lambda *words: PARTITIONS)
-    assert "MaxTime=04:30:00" in doctor_init.exceeded_limit("gpu", 2, 271)
-    assert "MaxNodes=2" in doctor_init.exceeded_limit("gpu", 3, 270)
+    assert "MaxTime=04:30:00" in partitions.exceeded_limit("gpu", 2, 271)
+    assert "MaxNodes=2" in partitions.exceeded_limit("gpu", 3, 270)
     for partition, nodes in (("gpu", 2), ("gpu,cpu", 3), (None, 3)):
-        assert doctor_init.exceeded_limit(partition, nodes, 270) is None
+        assert partitions.exceeded_limit(partition, nodes, 270) is None
 
 
 def visit(folder=Path(), **profile):
@@ -154,5 +154,7 @@ def test_a_local_profile_is_checked_directly(tmp_path):
 
 
 def test_the_login_node_needs_no_torch():
-    modules = "largebatch.cli, largebatch.launch.doctor, largebatch.launch.doctor_init, largebatch.sync.nccl_log"
+    modules = (
+        "largebatch.cli, largebatch.launch.doctor, largebatch.launch.doctor_init, partitions, largebatch.sync.nccl_log"
+    )
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

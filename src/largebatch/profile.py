@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from largebatch.settings import Settings, read_toml
 
 # These values become #SBATCH lines, where a line break would start a command.
-Flag = Annotated[str, Field(pattern=r"^[\w.,:&|*()\[\]+=/@-]+$")]
+Flag = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.,:&|*()\[\]+=/@-]+$")]
 OWN_FLAGS = {
     *("array", "cpus-per-task", "dependency", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output"),
     *("gpus", "gpus-per-node", "gpus-per-task", "mem", "mem-per-cpu", "mem-per-gpu", "no-requeue", "signal", "time"),

@@ -76,6 +76,8 @@ def _describe_one(details: ErrorDetails) -> str:
         message = "this field is required"
     elif details["type"] in ("model_type", "model_attributes_type", "dict_type", "union_tag_not_found"):
         message = f"should be a section, written [{details['loc'][-1]}], not {given!r}"
+    elif details["type"] == "string_pattern_mismatch":
+        message = f"{given!a} has a character that is not allowed here, such as a space"
     elif details["type"] == "tuple_type":
         message = f"should be a list, such as [{given!r}]"
     else:
@@ -89,12 +91,15 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"{path} is over the limit of 1 MiB for a settings file")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
+        # Escapes show a curly quote or a no-break space for what it is.
+        shown = [ascii(text.split("\n")[int(number) - 1][:200]) for number in re.findall(r"at line (\d+)", str(error))]
         raise UserError(
-            f'{path} is not valid TOML: {error}. Lines look like name = "text", lr = 0.1 or nesterov = true.'
+            f'{path} is not valid TOML: {error} {"".join(shown)}. Lines look like name = "text", lr = 0.1 or nesterov = true.'
         ) from None

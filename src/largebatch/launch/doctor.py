@@ -17,8 +17,8 @@ from largebatch.files import write_text
 from largebatch.launch import code, slurm
 from largebatch.launch.batch import PREFIX
 from largebatch.launch.doctor_checks import BIND_HINT
-from largebatch.launch.doctor_init import exceeded_limit
 from largebatch.launch.doctor_records import Finding, RankRecord, Visit, read_records
+from largebatch.launch.partitions import exceeded_limit
 from largebatch.launch.sbatch import Script, enter_command, resources
 from largebatch.locks import locked
 from largebatch.placement import Placement

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from largebatch.errors import UserError, unknown
 from largebatch.launch import slurm
+from largebatch.launch.partitions import limit_of, minutes_in, show
 from largebatch.profile import Profile
 
 MAX_MINUTES = 1440
@@ -63,12 +64,6 @@ def gpus_in(gres: str) -> dict[str, int]:
     return dict(+found)
 
 
-def minutes_in(limit: str) -> int | None:
-    """scontrol writes [DAYS-]HH:MM:SS or UNLIMITED."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", limit)
-    return max(1, int(match[1] or 0) * 1440 + int(match[2]) * 60 + int(match[3])) if match else None
-
-
 def _nodes() -> list[Node]:
     nodes = []
     for line in slurm.call("sinfo", "--noheader", "--Node", "--exact", "--format=%R|%N|%c|%m|%G|%f").splitlines():
@@ -82,32 +77,8 @@ def _nodes() -> list[Node]:
     return nodes
 
 
-def _show(kind: str, *name: str) -> list[dict[str, str]]:
-    lines = slurm.call("scontrol", "--oneliner", "show", kind, *name).splitlines()
-    return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if "=" in line]
-
-
-def _limit(fields: Mapping[str, str], name: str) -> int | None:
-    """None for UNLIMITED, 0 and a field that is absent."""
-    return int(fields[name]) or None if fields.get(name, "").isdigit() else None
-
-
 def _least(size: int, *limits: int | None) -> int:
     return min([size, *(limit for limit in limits if limit)])
-
-
-def exceeded_limit(partition: str | None, nodes: int, minutes: int) -> str | None:
-    """The limit that keeps such a job out of the partition, or out of each of a list of them."""
-    excess = None
-    for fields in _show("partition"):
-        if fields["PartitionName"] in partition.split(",") if partition else fields.get("Default") == "YES":
-            if minutes > (minutes_in(fields["MaxTime"]) or minutes):
-                excess = f"MaxTime={fields['MaxTime']} of partition {fields['PartitionName']}"
-            elif nodes > (_limit(fields, "MaxNodes") or nodes):
-                excess = f"MaxNodes={fields['MaxNodes']} of partition {fields['PartitionName']}"
-            else:
-                return None
-    return excess
 
 
 def _set(name: str, value: object, comment: str = "") -> str:
@@ -128,7 +99,7 @@ def _choose_partition(nodes: list[Node], partitions: Mapping[str, Mapping[str, s
 def draft(partition: str | None) -> str:
     everywhere = _nodes()
     names = list(dict.fromkeys(node.partition for node in everywhere))
-    partitions = {fields["PartitionName"]: fields for fields in _show("partition")}
+    partitions = {fields["PartitionName"]: fields for fields in show("partition")}
     if partition is not None and partition not in names:
         raise UserError(unknown("partition", partition, names))
     partition = partition or _choose_partition(everywhere, partitions)
@@ -172,7 +143,7 @@ def _hardware(nodes: list[Node], limits: Mapping[str, str], config: Mapping[str,
             "# " + _set("gpu_memory_gb", 40),
             "# " + _set("require_infiniband", True, "stop before training if NCCL falls back to sockets"),
         ]
-    node_count = _least(len(alike), _limit(limits, "MaxNodes"))
+    node_count = _least(len(alike), limit_of(limits, "MaxNodes"))
     ranks = _least(node_count * max(gpus, 1), MAX_RANKS)
     return [*lines, *_sizes(alike, limits, config), _set("max_ranks", ranks, "the most that one run may take")]
 
@@ -180,14 +151,14 @@ def _hardware(nodes: list[Node], limits: Mapping[str, str], config: Mapping[str,
 def _sizes(nodes: list[Node], limits: Mapping[str, str], config: Mapping[str, str]) -> list[str]:
     """What the smallest of the nodes can give to a job. Some keep cores and memory for the system."""
     smallest = min(nodes, key=lambda node: (node.cpus, node.memory_mb))
-    reserved = next(iter(_show("node", smallest.name)), {})
-    cpus = _least(smallest.cpus, _limit(reserved, "CPUEfctv"), _limit(limits, "MaxCPUsPerNode"))
+    reserved = next(iter(show("node", smallest.name)), {})
+    cpus = _least(smallest.cpus, limit_of(reserved, "CPUEfctv"), limit_of(limits, "MaxCPUsPerNode"))
     # A partition's memory limit replaces the cluster's.
-    source = limits if _limit(limits, "MaxMemPerNode") or _limit(limits, "MaxMemPerCPU") else config
+    source = limits if limit_of(limits, "MaxMemPerNode") or limit_of(limits, "MaxMemPerCPU") else config
     memory_mb = _least(
-        int(MEMORY_SHARE * (min(node.memory_mb for node in nodes) - (_limit(reserved, "MemSpecLimit") or 0))),
-        _limit(source, "MaxMemPerNode"),
-        (_limit(source, "MaxMemPerCPU") or 0) * cpus,
+        int(MEMORY_SHARE * (min(node.memory_mb for node in nodes) - (limit_of(reserved, "MemSpecLimit") or 0))),
+        limit_of(source, "MaxMemPerNode"),
+        (limit_of(source, "MaxMemPerCPU") or 0) * cpus,
     )
     lines = [_set("cpus_per_node", cpus, "shared equally among a node's ranks")]
     if memory_mb >= 1024 and "MEMORY" in config.get("SelectTypeParameters", "").upper():

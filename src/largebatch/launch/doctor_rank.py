@@ -16,12 +16,9 @@ from largebatch.errors import UserError
 from largebatch.launch import doctor_checks as checks
 from largebatch.launch.doctor_checks import BIND_HINT
 from largebatch.launch.doctor_records import Finding, RankRecord, Visit, read_records
+from largebatch.launch.rank_setup import device_for, join_ranks, set_environment
 from largebatch.launch.seat import Seat, slurm_seat
-from largebatch.launch.worker import _device, _set_environment
-from largebatch.spec import RunSpec
-from largebatch.store import Run
 from largebatch.sync import memlock
-from largebatch.task import Task
 
 if TYPE_CHECKING:
     from largebatch.sync.world import World
@@ -46,13 +43,10 @@ class Examination:
     def __init__(self, visit: Visit, seat: Seat) -> None:
         self.visit, self.seat, self.profile = visit, seat, visit.profile
         self.record = RankRecord(seat.rank, socket.gethostname(), sorted(os.sched_getaffinity(0)))
-        # The rank is set up as a worker is, for a run that it never trains.
-        spec = RunSpec.parse({"model": "resnet-tiny", "data": "none", "batch": 1, "epochs": 1, "optimizer": {"lr": 1}})
-        self.task = Task(spec, Run(visit.folder), Path(), visit.placement, site=self.profile.site)
 
     def run(self) -> int:
         visit, record = self.visit, self.record
-        _set_environment(self.task)
+        set_environment(self.profile.site)
         memlock.lift()
         self._check("results folder", lambda: [checks.writable("results folder", visit.folder.parents[1])])
         self._check("file locks", lambda: checks.locks(visit, record.rank))
@@ -106,7 +100,7 @@ class Examination:
         from largebatch.sync.world import World
         from largebatch.train.attempt import device_name
 
-        device = _device(self.task, self.seat)
+        device = device_for(self.visit.placement, self.seat)
         self.world = World(self.seat.rank, self.seat.ranks, device)
         images = torch.ones(1, 1, 4, 4, device=device)
         torch.conv2d(images, images).item()  # a broken driver or cuDNN shows only when a kernel runs
@@ -126,19 +120,11 @@ class Examination:
         yield from checks.agreement(records)
 
     def _network(self) -> Iterator[Finding]:
-        from largebatch.sync import network
-        from largebatch.sync.world import LOOPBACK, connect, meet
-
-        seat, folder, world = self.seat, self.visit.folder, self.world
-        if seat.ranks == 1:
+        if self.seat.ranks == 1:
             yield Finding("network", "ok", "a single rank needs none")
             return
-        if seat.nodes == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        log = network.start_log(folder, seat.rank)
-        connect(world, meet(world, folder / "address.json", LOOPBACK if seat.nodes == 1 else self.record.host))
-        found = network.verify(world, seat.nodes, log, self.profile.require_infiniband)
-        world.gather(None)  # on one node, the only collective
+        found = join_ranks(self.world, self.seat, self.visit.folder, self.profile.site)
+        self.world.gather(None)  # on one node, the only collective
         yield checks.transport(self.visit, found)
 
     def _checkpoints(self) -> Iterator[Finding]:
@@ -159,5 +145,5 @@ class Examination:
 if __name__ == "__main__":
     faulthandler.enable()
     instructions = Visit.read(Path(sys.argv[1]))
-    local = [Seat(None, int(rank), instructions.placement.ranks, int(rank)) for rank in sys.argv[2:]]
+    local = [Seat("local", int(rank), instructions.placement.ranks, int(rank)) for rank in sys.argv[2:]]
     os._exit(Examination(instructions, local[0] if local else slurm_seat()).run())  # an orderly exit can hang

@@ -40,6 +40,17 @@ queue_successor() {
     done
 }
 
+# srun waits for ever for a task whose node was rebooted or hangs, even after all other ranks have exited.
+end_if_stuck() {
+    local folder=$batch/../../runs/$run overdue=0
+    while kill -0 "$1" 2>/dev/null; do
+        if compgen -G "$(printf %q "$folder")/launch/failure-*" >/dev/null || [ -e "$folder/result.json" ]; then
+            ((++overdue <= 15)) || kill -KILL "$1"
+        fi
+        sleep 2
+    done
+}
+
 was_cancelled() {
     local state
     state=$(field_of "$1" JobState) # the controller forgets a job minutes after its end
@@ -73,6 +84,7 @@ while :; do
         srun --kill-on-bad-exit=1 --cpus-per-task="$cores" --export=ALL \
             "${enter[@]}" largebatch.launch.worker "$batch/$run.json" &
         step=$!
+        end_if_stuck "$step" &
         while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap interrupts the wait
         ;;
     resume) resume ;;

@@ -126,5 +126,9 @@ def job_logs(run: Run, store: Store) -> list[Path]:
 def logs(run: Run, store: Store) -> list[Path]:
     """The logs of the failed ranks, the first cause first; then rank 0's, and the latest job's."""
     ranks = [failure.rank for failure in failures.recorded(run) if failure.rank is not None]
-    paths = [log_path(run, rank) for rank in dict.fromkeys([*ranks, 0])]
+    paths = [
+        path
+        for rank in dict.fromkeys([*ranks, 0])
+        for path in (log_path(run, rank), run.launch_folder / f"nccl-{rank}.log")
+    ]
     return [path for path in paths if path.exists()] + job_logs(run, store)[-1:]

@@ -13,9 +13,11 @@ from largebatch.launch import budget, code, failures, own_model, slurm
 from largebatch.launch.batch import Batch, make_batches
 from largebatch.launch.local import run_locally
 from largebatch.launch.own_model import CheckedModel
+from largebatch.launch.partitions import exceeded_limit
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.locks import locked
 from largebatch.placement import GIB, check_group_fits
+from largebatch.profile import Profile
 from largebatch.task import Task
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) 
     if not slurm.available() and not plan.obstacles:
         raise UserError("the profile is for SLURM, and squeue is not on PATH. Run this on the cluster's login node.")
     with accepted(plan, guards) as tasks:
+        _check_partition(plan.profile, tasks)
         # A successor's id is the later one, and it is the one that a child must wait for.
         job_of = {run_id: jobs[-1].id for run_id, jobs in slurm.jobs_by_run(plan.store).items()}
         job_ids, started = [], 0
@@ -62,6 +65,16 @@ def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) 
             job_of |= _job_of_each_run(batch, job_ids[-1])
             started += len(batch.tasks)
     return Submission(started, job_ids, len(tasks) - started)
+
+
+def _check_partition(profile: Profile, tasks: list[Task]) -> None:
+    """By default sbatch accepts a job above its partition's limits, which then waits for ever. A QOS may lift them."""
+    nodes = max((task.placement.nodes for task in tasks), default=0)
+    if nodes and not profile.qos and (limit := exceeded_limit(profile.partition, nodes, profile.time_limit_minutes)):
+        raise UserError(
+            f"a job of {nodes} nodes for {profile.time_limit_minutes} minutes is above {limit}. Lower max_ranks or "
+            "time_limit_minutes in the profile, or name a qos that lifts the limit."
+        )
 
 
 def _job_of_each_run(batch: Batch, job_id: str) -> dict[str, str]:
