@@ -101,5 +101,6 @@ def read_toml(path: Path) -> dict[str, Any]:
         # Escapes show a curly quote or a no-break space for what it is.
         shown = [ascii(text.split("\n")[int(number) - 1][:200]) for number in re.findall(r"at line (\d+)", str(error))]
         raise UserError(
-            f'{path} is not valid TOML: {error} {"".join(shown)}. Lines look like name = "text", lr = 0.1 or nesterov = true.'
+            f"{path} is not valid TOML: {error} {''.join(shown)}. "
+            'Lines look like name = "text", lr = 0.1 or nesterov = true.'
         ) from None
