@@ -50,6 +50,10 @@ def resize(pixels: images.Pixels, side: int, interpolation: str) -> images.Pixel
     # The kernels need channels-last strides without gaps, and torch wants an array that it may write to.
     dense = pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
     planes = torch.from_numpy(dense.reshape(1, *dense.shape).transpose(0, 3, 1, 2))
+    # The order of the two passes shows where bicubic overshoots and is clipped. This is Pillow 13's choice.
+    height, width = pixels.shape[:2]
+    if height - side > max(0, 2 * (width - side)):
+        planes = nn.functional.interpolate(planes, (side, width), mode=interpolation, antialias=True)
     resized = nn.functional.interpolate(planes, (side, side), mode=interpolation, antialias=True)
     canvas: images.Pixels = resized.numpy()[0].transpose(1, 2, 0)
     return canvas

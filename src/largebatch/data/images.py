@@ -13,6 +13,7 @@ from largebatch.spec import CAFFE_CANVAS, Transform
 DECODER = f"pillow {PIL.__version__}" + (f", regions by libjpeg-turbo {jpeg.VERSION}" if jpeg.VERSION else "")
 MAX_PIXELS = 80_000_000
 EVALUATION_CROP = 224 / 256
+STRIP_ASPECT = 16
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 Pixels = NDArray[np.uint8]  # height, width, channels
@@ -55,9 +56,11 @@ def to_canvas(image: Image.Image, transform: Transform, shorter_edge: int | None
 
 
 def _centre_crop(image: Image.Image, shorter: int, side: int, resampling: Image.Resampling) -> Image.Image:
-    """Resize the shorter edge and crop the centre, computing only the pixels that are kept."""
+    """torchvision's Resize and CenterCrop. A long strip could fill the memory, so only its centre is resized."""
     width, height = (shorter * edge // min(image.size) for edge in image.size)
     left, top = round((width - side) / 2), round((height - side) / 2)
+    if max(width, height) <= STRIP_ASPECT * shorter:
+        return image.resize((width, height), resampling).crop((left, top, left + side, top + side))
     box = (
         left * image.width / width,
         top * image.height / height,
