@@ -181,14 +181,14 @@ def test_workers_outlast_a_warning_and_end_with_the_iteration(split):
     assert worker.exitcode == 0
 
 
-def test_a_worker_ends_when_its_exiting_parent_says_so(split):
-    others = set(multiprocessing.active_children())
-    batches = iter(make_loader(split, make_spec(), workers=1))
-    next(batches)
-    (worker,) = set(multiprocessing.active_children()) - others
-    worker.terminate()
-    worker.join(60)
-    assert worker.exitcode == 0
+def test_python_exits_in_the_middle_of_an_epoch(photo_pack):
+    script = f"""
+from pathlib import Path
+from largebatch.measure.loading import Split, ours, recipe
+batches = ours(Split(Path({str(photo_pack)!r}), "train"), recipe("resized-crop", "bilinear"))
+next(batches)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_the_benchmark_counts_the_time_of_workers():

@@ -160,16 +160,17 @@ class _Workers:
         start = partial(torch.cuda.set_device, _copy_stream(device).device) if cuda else None
         with ThreadPoolExecutor(1, initializer=start) as thread:
             coming = thread.submit(self._receive, stream, cuda)
-            while tensors := coming.result():
+            while isinstance(received := coming.result(), tuple):
                 coming = thread.submit(self._receive, stream, cuda)
-                yield tensors
+                yield received
+        del stream  # the traceback would keep the workers
+        if received:
+            raise received
 
-    def _receive(self, stream: Iterator[Loaded], pin: bool) -> tuple[Tensor, Tensor] | None:
+    def _receive(self, stream: Iterator[Loaded], pin: bool) -> tuple[Tensor, Tensor] | UserError | None:
         loaded = next(stream, None)
-        if loaded is None:
-            return None
-        if isinstance(loaded, UserError):
-            raise loaded
+        if not isinstance(loaded, tuple):
+            return loaded
         slot, table = loaded
         canvases = torch.empty(slot.shape, dtype=torch.uint8, pin_memory=pin)
         np.copyto(canvases.numpy(), self.slots.pixels(slot))
