@@ -16,7 +16,7 @@ from largebatch.data.pack import Split
 from largebatch.errors import UserError
 from largebatch.spec import RunSpec, Transform
 
-STAGE_IMAGES = 16  # decoded together and then resized together, so that each stage's code stays in the cache
+STAGE_IMAGES = 32  # decoded together and then resized together, so that each stage's code stays in the cache
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 Table = NDArray[np.int64]
