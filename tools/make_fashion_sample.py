@@ -3,37 +3,22 @@
 It holds the first 16,384 training images and the first 4,096 test images of Fashion-MNIST.
 """
 
-import gzip
 import sys
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
 from largebatch.catalogue import DATA_SETS
-from largebatch.data.pack import Entry, write_pack
-
-CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
-
-
-def entries(folder: Path, prefix: str, split: str, count: int) -> Iterator[Entry]:
-    def read(kind: str, header_bytes: int) -> np.ndarray:
-        return np.frombuffer(
-            gzip.decompress((folder / f"{prefix}-{kind}-ubyte.gz").read_bytes())[header_bytes:], np.uint8
-        )
-
-    pixels, labels = read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
-    for index in range(count):
-        image = pixels[index]
-        yield Entry.of(f"{prefix}/{index}", int(labels[index]), image.tobytes(), Image.fromarray(image), split)
-
+from largebatch.data.header import SPLITS
+from largebatch.data.prepare import entry_of
+from largebatch.data.sources import read_source
+from largebatch.data.sources.source import Hints, Observer
+from largebatch.data.writer import write_pack
 
 if __name__ == "__main__":
-    source, sample = Path(sys.argv[1]), DATA_SETS["fashion-sample"]
+    source, sample = read_source(Path(sys.argv[1]), Hints(), Observer()), DATA_SETS["fashion-sample"]
     assert sample.embedded and sample.counts
     splits = {
-        "train": entries(source, "train", "train", sample.counts[0]),
-        "val": entries(source, "t10k", "val", sample.counts[1]),
+        split: map(partial(entry_of, source, split), range(count))
+        for split, count in zip(SPLITS, sample.counts[:2], strict=True)
     }
-    print(write_pack(sample.embedded, CLASSES, splits, decoded=True, compression="zstd"))
+    print(write_pack(sample.embedded, source.classes, splits, decoded=True, compression="zstd"))

@@ -107,7 +107,7 @@ class DataSet:
     """A data set as published, and the transform that a run on it gets by default."""
 
     counts: tuple[int, int, int] | None = None  # training images, validation images, classes
-    augmentation: Literal["none", "resized-crop"] = "resized-crop"
+    augmentation: Literal["none", "pad-crop", "resized-crop"] = "resized-crop"
     image_size: int = 224
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
@@ -116,6 +116,12 @@ class DataSet:
 
 DATA_SETS = {
     "imagenet": DataSet((1_281_167, 50_000, 1000)),
+    # Its class list is unpublished and its size known only roughly, so no pack counts as the papers' data.
+    "imagenet-5k": DataSet((6_800_000, 50_000, 5000)),
+    "mnist": DataSet((60_000, 10_000, 10), "none", 28, (0.1307,), (0.3081,)),
+    "fashion-mnist": DataSet((60_000, 10_000, 10), "none", 28, (0.286,), (0.353,)),
+    "cifar10": DataSet((50_000, 10_000, 10), "pad-crop", 32, (0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),
+    "cifar100": DataSet((50_000, 10_000, 100), "pad-crop", 32, (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
     "fashion-sample": DataSet(
         (16_384, 4096, 10), "none", 28, (0.286,), (0.353,), Path(__file__).parent / "data" / "fashion-sample"
     ),

@@ -19,9 +19,24 @@ class Header:
     channels: int  # 1 if every image is grey
     size: list[int] | None  # height and width, if all images share them
     decoded: bool  # whether images are stored as pixels, or as the files that they were
+    compressed: bool = False  # then it has no index, and is read into memory
+    source: str | None = None  # a digest of the source's names, sizes and dates, to recognise a repeated command
 
     def write(self, pack: Path) -> None:
-        write_json(pack / "pack.json", {"format": FORMAT, **asdict(self)})
+        write_json(header_path(pack), {"format": FORMAT, **asdict(self)})
+
+
+def header_path(pack: Path) -> Path:
+    return pack / "pack.json"
+
+
+def index_path(pack: Path, split: str) -> Path:
+    """Three rows: each image's label, and where its bytes start and end in the split's file."""
+    return pack / f"{split}-index.npy"
+
+
+def index_bytes(images: int) -> int:
+    return 128 + 3 * 8 * images  # NumPy's header, and int64 values
 
 
 def split_path(pack: Path, split: str) -> Path:
@@ -32,8 +47,13 @@ def mean_image_path(pack: Path) -> Path:
     return pack / "mean-image.npy"
 
 
+def data_paths(pack: Path) -> list[Path]:
+    """The files that a pack can have beside its header."""
+    return [*(path(pack, split) for path in (split_path, index_path) for split in SPLITS), mean_image_path(pack)]
+
+
 def read_header(pack: Path) -> Header:
-    path = pack / "pack.json"
+    path = header_path(pack)
     if not path.is_file():
         problem = "is not a finished pack" if pack.exists() else "does not exist"
         raise UserError(f"{pack} {problem}. Make a pack with `largebatch prepare SOURCE PACK`.")
@@ -41,8 +61,12 @@ def read_header(pack: Path) -> Header:
     check_format(path, record, FORMAT)
     del record["format"]
     header = Header(**record)
-    for split, size in header.file_bytes.items():
-        file = split_path(pack, split)
+    sizes = {split_path(pack, split): size for split, size in header.file_bytes.items()}
+    if not header.compressed:
+        sizes |= {index_path(pack, split): index_bytes(count) for split, count in header.counts.items()}
+    for file, size in sizes.items():
         if not file.exists() or file.stat().st_size != size:
             raise UserError(f"{file} should hold {size:,} bytes. Copy or prepare the pack again.")
+    if not mean_image_path(pack).exists():
+        raise UserError(f"{mean_image_path(pack)} is missing. Copy or prepare the pack again.")
     return header

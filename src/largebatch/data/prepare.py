@@ -1,129 +1,214 @@
-"""Turning `train/<class>/` and `val/<class>/` folders into a pack of the original bytes."""
+"""Turning a data set, as it was downloaded, into a pack; and a pack into its decoded form."""
 
-import os
+import errno
+import hashlib
+import itertools
 import shutil
-import unicodedata
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from PIL import Image, UnidentifiedImageError
+import numpy as np
+from PIL import UnidentifiedImageError
 
 from largebatch.data import images
-from largebatch.data.header import SPLITS, Header, mean_image_path, split_path
-from largebatch.data.pack import Entry, write_pack
+from largebatch.data.decoded import canvas_bytes, decoded_path
+from largebatch.data.header import SPLITS, Header, data_paths, header_path, index_bytes, read_header
+from largebatch.data.pack import Split, from_pixels, source_names
+from largebatch.data.sources import read_source
+from largebatch.data.sources.download import download_folder
+from largebatch.data.sources.source import Hints, Observer, Source, threads
+from largebatch.data.writer import Entry, Journal, journal_path, write_pack
 from largebatch.errors import UserError
-from largebatch.profile import usable_cores
+from largebatch.locks import locked
+from largebatch.spec import CAFFE_CANVAS
 
-MAX_FILE_BYTES = 1 << 30
-# Files that sit beside images and are not meant as any. Every other file must decode.
-STRAY_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "readme", "license", "licence", "icon\r"}
-STRAY_SUFFIXES = {".txt", ".md", ".csv", ".json", ".xml", ".sh", ".py"}
-IN_FLIGHT = 256
+QUEUED_PER_THREAD = 8
+ROW_BYTES = 16  # beside the image and its name
+LOCK_NAME = ".lock"
 
 
-@dataclass(frozen=True)
-class SourceFile:
-    path: Path
+@dataclass(frozen=True, slots=True)
+class _Job:
+    """One image to pack."""
+
     name: str
-    label: int
+    size: int  # in the pack
+    identity: str  # changes when the image does
+    make: Callable[[], Entry]
 
 
-def prepare(source: Path, pack: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> Header:
-    """Check that every image decodes, and write the pack. `progress` gets images done and in all."""
-    classes, files = find_images(source)
-    _check_destination(pack, [file for split in files.values() for file in split])
-    total, unreadable = sum(map(len, files.values())), []
-
-    def entries(split: str, done: int) -> Iterator[Entry]:
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            for start in range(0, len(files[split]), IN_FLIGHT):
-                chunk = files[split][start : start + IN_FLIGHT]
-                for entry in pool.map(lambda file: _read(file, split), chunk):
-                    if isinstance(entry, str):
-                        unreadable.append(entry)
-                    elif not unreadable:
-                        yield entry
-                progress(done + start + len(chunk), total)
-        if unreadable and split == SPLITS[-1]:
-            raise UserError(
-                "\n  ".join([f"cannot read {len(unreadable)} of the files; mend or remove them:", *unreadable])
-            )
-
-    return write_pack(pack, classes, {"train": entries("train", 0), "val": entries("val", len(files["train"]))})
+@dataclass
+class _Survey:
+    images: int = 0
+    training_images: int = 0
+    size: int = 0
+    trail: str = ""  # a digest of all the jobs' identities
+    kept: int = 0  # images that an earlier attempt wrote, if they are all unchanged
 
 
-def find_images(source: Path) -> tuple[list[str], dict[str, list[SourceFile]]]:
-    """The sorted names of the training folders are the class map of both splits."""
-    folders = {split: _class_folders(source, split) for split in SPLITS}
-    classes = list(folders["train"])
-    if strangers := sorted(set(folders["val"]) - set(classes)):
-        raise UserError(f"{source / 'val'} has classes that train lacks: {', '.join(strangers[:10])}")
-    files: dict[str, list[SourceFile]] = {split: [] for split in SPLITS}
-    for label, name in enumerate(classes):
+def prepare(source: Path, pack: Path, hints: Hints | None = None, observer: Observer | None = None) -> Header:
+    """Check that every image decodes, and write the pack. A repeated call does only what is missing."""
+    observer = observer or Observer()
+    check_destination(pack)
+    listing = read_source(source, hints or Hints(), observer)
+    return _fill(pack, listing.classes, partial(_source_jobs, listing), observer, bool(listing.shape))
+
+
+def prepare_decoded(pack: Path, observer: Observer | None = None) -> Header:
+    """Write the pack that `decoded.best_pack` finds."""
+    classes, decoded = read_header(pack).classes, decoded_path(pack)
+    check_destination(decoded)
+    return _fill(decoded, classes, partial(_decoding_jobs, pack), observer or Observer(), True, original=pack)
+
+
+def check_destination(pack: Path) -> None:
+    """Nothing is overwritten but what an unfinished `prepare` left."""
+    if header_path(pack).exists() or not pack.exists():
+        return
+    ours = {pack / LOCK_NAME, download_folder(pack), *pack.glob(".*.partial")}
+    if journal_path(pack).exists():
+        ours |= {journal_path(pack), *data_paths(pack)}
+    if others := set(pack.iterdir()) - ours:
+        raise UserError(f"{pack} holds other files, such as {min(others).name}. Name a new or empty folder as PACK.")
+
+
+def entry_of(source: Source, split: str, index: int) -> Entry:
+    label, file = source.splits[split][index]
+    stored = file.read()
+    if source.shape:
+        image = from_pixels(np.frombuffer(stored, np.uint8).reshape(source.shape))
+    else:
+        image = images.decode(stored)
+    return Entry.of(file.name, label, stored, image, split)
+
+
+def _source_jobs(source: Source, split: str) -> Iterator[_Job]:
+    for index, (label, file) in enumerate(source.splits[split]):
+        identity = f"{split} {label} {file.name} {file.size} {file.stamp}"
+        yield _Job(file.name, file.size, identity, partial(entry_of, source, split, index))
+
+
+def _decoding_jobs(pack: Path, split: str) -> Iterator[_Job]:
+    def entry(index: int, name: str) -> Entry:
+        canvas = np.broadcast_to(images.to_pixels(images.caffe_canvas(original.image(index))), shape)
+        return Entry(name, int(original.labels[index]), canvas.tobytes(), shape, None)
+
+    original = Split(pack, split)
+    shape = (CAFFE_CANVAS, CAFFE_CANVAS, original.header.channels)
+    for index, name in enumerate(source_names(pack, split)):
+        yield _Job(name, canvas_bytes(original.header), original.header.fingerprint, partial(entry, index, name))
+
+
+def _fill(
+    pack: Path,
+    classes: list[str],
+    jobs_of: Callable[[str], Iterator[_Job]],
+    observer: Observer,
+    decoded: bool,
+    original: Path | None = None,
+) -> Header:
+    def all_jobs() -> Iterator[tuple[str, _Job, str]]:
+        trail = hashlib.sha256(repr(classes).encode())
         for split in SPLITS:
-            paths = list(_files_below(folders[split][name])) if name in folders[split] else []
-            if not paths and split == "train":
-                raise UserError(f"{folders[split][name]} holds no images")
-            files[split] += [SourceFile(path, _printable(path.relative_to(source)), label) for path in paths]
-    if not files["val"]:
-        raise UserError(f"{source / 'val'} holds no images")
-    return classes, files
+            for job in jobs_of(split):
+                trail.update(job.identity.encode())
+                yield split, job, trail.hexdigest()[:16]
+
+    with _writing(pack):
+        journal = Journal.load(pack)
+        survey = _survey(all_jobs(), journal)
+        if header_path(pack).exists():
+            return _finished(pack, survey.trail)
+        if survey.kept:
+            observer.note(f"resuming after {survey.kept:,} of {survey.images:,} images")
+        elif journal.trail:
+            observer.note("the source has changed since the last attempt, so the pack starts again")
+            journal = Journal()
+        _check_space(pack, survey.size + index_bytes(survey.images))
+        stage = "decoding" if original else "packing"
+        remaining = ((job, trail) for _, job, trail in itertools.islice(all_jobs(), survey.kept, None))
+        entries = _entries(remaining, lambda done: observer.progress(stage, survey.kept + done, survey.images))
+        splits = {"train": itertools.islice(entries, survey.training_images - journal.counts["train"]), "val": entries}
+        return write_pack(pack, classes, splits, decoded, resume=journal, original=original)
 
 
-def _class_folders(source: Path, split: str) -> dict[str, Path]:
-    if not (source / split).is_dir():
-        raise UserError(f"{source / split} is not a folder. SOURCE must hold train/<class>/ and val/<class>/.")
-    children = _children(source / split)
-    if loose := [path for path in children if not path.is_dir()]:
-        raise UserError(f"{loose[0]} is in no class folder, so it has no label. Use {split}/<class>/<image>.")
-    return {_printable(path.name): path for path in children}
+def _survey(jobs: Iterable[tuple[str, _Job, str]], journal: Journal) -> _Survey:
+    survey = _Survey()
+    for split, job, trail in jobs:
+        survey.images += 1
+        survey.training_images += split == "train"
+        survey.size += job.size + len(job.name) + ROW_BYTES
+        survey.trail = trail
+        if trail == journal.trail:
+            survey.kept = survey.images
+    return survey
 
 
-def _files_below(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if folder.resolve() in ancestors:
-        raise UserError(f"{folder} is a link to a folder that contains it")
-    for path in _children(folder):
-        yield from _files_below(path, ancestors | {folder.resolve()}) if path.is_dir() else [path]
+@contextmanager
+def _writing(pack: Path) -> Iterator[None]:
+    with locked(pack / LOCK_NAME, 0, f"another `largebatch prepare` is writing {pack}"):
+        for leftover in pack.glob(".*.partial"):
+            leftover.unlink()
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UserError(f"{pack}: {error.strerror}. Make room, and repeat the command to resume.") from None
 
 
-def _children(folder: Path) -> list[Path]:
-    def stray(path: Path) -> bool:
-        if path.name.startswith(".") or path.name.lower() == "__macosx":
-            return True
-        return (path.name.lower() in STRAY_NAMES or path.suffix.lower() in STRAY_SUFFIXES) and not path.is_dir()
-
-    return sorted((path for path in folder.iterdir() if not stray(path)), key=lambda path: _printable(path.name))
-
-
-def _printable(name: Path | str) -> str:
-    """One spelling, and so one order, however the file system stores accents."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+def _finished(pack: Path, trail: str) -> Header:
+    header = read_header(pack)
+    if header.source != trail:
+        raise UserError(
+            f"{pack} is a finished pack of other files, or of these before they changed. Delete it to make it anew, "
+            "or name another folder."
+        )
+    return header
 
 
-def _check_destination(pack: Path, files: list[SourceFile]) -> None:
-    if (pack / "pack.json").exists():
-        raise UserError(f"{pack} is a finished pack already. Delete it to make it anew, or name another folder.")
-    pack.mkdir(parents=True, exist_ok=True)
-    ours = {mean_image_path(pack), *(split_path(pack, split) for split in SPLITS), *pack.glob(".*.partial")}
-    if set(pack.iterdir()) - ours:
-        raise UserError(f"{pack} holds other files. Name a new or empty folder for the pack.")
-    for leftover in ours:
-        leftover.unlink(missing_ok=True)
-    needed = sum(file.path.stat().st_size for file in files if file.path.exists())
-    if needed > (free := shutil.disk_usage(pack).free):
-        raise UserError(f"the pack needs {needed / 1e9:.1f} GB, and {pack} has {free / 1e9:.1f} GB free")
+def _check_space(pack: Path, needed: int) -> None:
+    room = shutil.disk_usage(pack).free + sum(path.stat().st_size for path in data_paths(pack) if path.exists())
+    if needed > room:
+        raise UserError(f"the pack needs {needed / 1e9:.1f} GB, and {pack} has room for {room / 1e9:.1f} GB")
 
 
-def _read(file: SourceFile, split: str) -> Entry | str:
-    """The file's entry, or why it has none."""
+def _entries(jobs: Iterable[tuple[_Job, str]], progress: Callable[[int], None]) -> Iterator[Entry]:
+    """Stops yielding at the first unreadable image, but reads on, to name them all."""
+    unreadable = []
+    for done, entry in enumerate(_in_parallel(jobs), 1):
+        progress(done)
+        if isinstance(entry, str):
+            unreadable.append(entry)
+        elif not unreadable:
+            yield entry
+    if unreadable:
+        heading = f"cannot read {len(unreadable):,} of the images. Mend or remove them, or list them for --skip:"
+        raise UserError("\n  ".join([heading, *unreadable]))
+
+
+def _in_parallel(jobs: Iterable[tuple[_Job, str]]) -> Iterator[Entry | str]:
+    """In order, and with few images in memory. Pillow works without the interpreter's lock, so threads suffice."""
+    queued: deque[Future[Entry | str]] = deque()
+    workers = threads()
+    with ThreadPoolExecutor(workers) as pool:
+        for job, trail in jobs:
+            queued.append(pool.submit(_attempt, job, trail))
+            if len(queued) > QUEUED_PER_THREAD * workers:
+                yield queued.popleft().result()
+        yield from (future.result() for future in queued)
+
+
+def _attempt(job: _Job, trail: str) -> Entry | str:
+    """The image's entry, or why it has none."""
     try:
-        if file.path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError("over the limit of 1 GiB")
-        stored = file.path.read_bytes()
-        return Entry.of(file.name, file.label, stored, images.decode(stored), split)
+        return replace(job.make(), trail=trail)
     except UnidentifiedImageError:
-        return f"{file.name}: not an image of a known format ({', '.join(images.FORMATS)})"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        return f"{file.name}: {error}"
+        return f"{job.name}: not an image that Pillow reads as {', '.join(images.FORMATS)}"
+    except Exception as error:  # damaged files make decoders raise errors of every kind
+        return f"{job.name}: {str(error) or type(error).__name__}"

@@ -1,0 +1,38 @@
+"""The decoded pack: a pack's images already resized to 256x256, for recipes that begin with that resize."""
+
+import shlex
+from pathlib import Path
+
+from largebatch.data.header import Header, header_path, read_header
+from largebatch.spec import CAFFE_CANVAS, Transform
+
+
+def decoded_path(pack: Path) -> Path:
+    return pack / f"decoded-{CAFFE_CANVAS}"
+
+
+def canvas_bytes(header: Header) -> int:
+    return CAFFE_CANVAS**2 * header.channels
+
+
+def _begins_with_canvas(transform: Transform) -> bool:
+    return transform.augmentation == "fixed-crop" and transform.interpolation == "bilinear"
+
+
+def best_pack(pack: Path, transform: Transform) -> Path:
+    """The decoded pack if it is finished and gives this transform the same pixels; otherwise `pack`."""
+    decoded = decoded_path(pack)
+    usable = _begins_with_canvas(transform) and header_path(decoded).exists()
+    return decoded if usable and read_header(decoded).fingerprint == read_header(pack).fingerprint else pack
+
+
+def offer(pack: Path, transform: Transform) -> str | None:
+    """A line that tells how to make the decoded pack, if it is missing and would speed this transform up."""
+    header = read_header(pack)
+    if header.decoded or not _begins_with_canvas(transform) or best_pack(pack, transform) != pack:
+        return None
+    gigabytes = max(0.1, sum(header.counts.values()) * canvas_bytes(header) / 1e9)
+    return (
+        f"A decoded pack gives the same results and loads far faster. It takes {gigabytes:,.1f} GB: "
+        f"largebatch prepare {shlex.quote(str(pack))} --decoded"
+    )

@@ -1,0 +1,187 @@
+"""Images in a folder or archive for each class. That covers ImageNet's official archives and Kaggle's layout."""
+
+import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from largebatch.data.sources.known import SYNSET
+from largebatch.data.sources.labels import Labels, find_labels, read_labels
+from largebatch.data.sources.search import Trail, search
+from largebatch.data.sources.source import SPLIT_NAMES, Hints, Observer, Source, some, threads
+from largebatch.data.sources.tree import (
+    NOTES,
+    File,
+    Folder,
+    as_folder,
+    base_name,
+    file_at,
+    is_archive,
+    node_at,
+    text_lines,
+)
+from largebatch.errors import UserError
+
+DEVKIT_NUMBERS = set(range(1, 1001))
+NEEDS_DEVKIT = (
+    "ImageNet's devkit numbers its classes in another order than the sorted one. Put "
+    "ILSVRC2012_devkit_t12.tar.gz in SOURCE, or name it with --labels"
+)
+
+ByClass = dict[str, list[File]]
+
+
+def matches(folder: Folder) -> bool:
+    return _split_folder(folder, "train") is not None
+
+
+def read(trail: Trail, hints: Hints, observer: Observer) -> Source:
+    """The training classes, sorted, are the class map of both splits."""
+    val_folder, *around_val = _find_val(trail, hints)
+    labels = read_labels(node_at(hints.labels)) if hints.labels else find_labels([val_folder, *around_val, *trail])
+    wanted = _class_list(hints)
+    train = _training_images(_find_train(trail[0], hints), wanted, observer)
+    synsets = _synsets_of_numbers(train, labels, hints)
+    val = _validation_images(val_folder, train.keys(), synsets, labels, observer)
+    train = _renamed(train, synsets)
+    strangers = val.keys() - train.keys()
+    if strangers and not (wanted and val.keys() & train.keys()):
+        numbered = _are_numbers(strangers) and all(map(SYNSET.fullmatch, train))
+        raise UserError(
+            f"{val_folder.name} has classes that the training images lack: {some(strangers)}"
+            + (f". {NEEDS_DEVKIT}." if numbered else "")
+        )
+    if strangers:
+        observer.note(f"left out {sum(len(val[name]) for name in strangers):,} validation images of unlisted classes")
+    classes = sorted(train, key=int if _are_numbers(train) else str)
+    splits = {
+        split: [(label, file) for label, name in enumerate(classes) for file in images.get(name, ())]
+        for split, images in (("train", train), ("val", val))
+    }
+    return Source(classes, splits)
+
+
+def _split_folder(parent: Folder, split: str) -> Folder | None:
+    by_name = {name.lower(): folder for name, folder in parent.folders.items()}
+    return next((by_name[name] for name in SPLIT_NAMES[split] if name in by_name), None)
+
+
+def _unwrapped(folder: Folder, split: str) -> Folder:
+    """train.tar may hold train/, and train/ nothing but the official archive."""
+    inner = _split_folder(folder, split)
+    return _unwrapped(inner, split) if inner and len(folder.folders) == 1 and not _loose(folder) else folder
+
+
+def _loose(folder: Folder) -> list[File]:
+    return [file for name, file in folder.files.items() if not is_archive(file) and not NOTES.fullmatch(name)]
+
+
+def _class_folders(folder: Folder) -> dict[str, Folder]:
+    """The official archives and the devkit are often left beside what came out of them."""
+    return {name: inner for name, inner in folder.folders.items() if not name.lower().startswith("ilsvrc2012_")}
+
+
+def _find_train(parent: Folder, hints: Hints) -> Folder:
+    """With --val, the source may be the training folder itself, and "train" one of its classes."""
+    folder = _split_folder(parent, "train")
+    return folder if folder and (folder.folders or not hints.val) else parent
+
+
+def _find_val(trail: Trail, hints: Hints) -> Trail:
+    if hints.val:
+        named = as_folder(node_at(hints.val))
+        trail = search(named, lambda folder: _split_folder(folder, "val")) or [named]
+    folder = _split_folder(trail[0], "val")
+    if not folder and not hints.val:
+        raise UserError(
+            f"{trail[0].name} has no validation images: no val/, test/ or ILSVRC2012_img_val.tar. If they are "
+            "elsewhere, name them with --val."
+        )
+    return [_unwrapped(folder, "val"), *trail] if folder else trail
+
+
+def _class_list(hints: Hints) -> set[str] | None:
+    if not hints.classes:
+        return None
+    if not (lines := text_lines(file_at(hints.classes))):
+        raise UserError(f"{hints.classes} should be a file with one class on each line")
+    return {synset[0] if (synset := SYNSET.match(line)) else line for line in lines}
+
+
+def _training_images(folder: Folder, wanted: set[str] | None, observer: Observer) -> ByClass:
+    folder = _unwrapped(folder, "train")
+    if is_archive(folder) and len(folder.folders) == 1 and not _loose(folder):
+        (folder,) = folder.folders.values()  # the whole of ImageNet comes as an archive of one folder of classes
+    if loose := _loose(folder):
+        raise UserError(f"{loose[0].name} is in no class folder, so it has no label. Use train/<class>/<image>.")
+    classes = _class_folders(folder)
+    if wanted and (missing := wanted - classes.keys()):
+        raise UserError(f"{folder.name} lacks {len(missing):,} of the listed classes: {some(missing)}")
+    return _list_images({name: classes[name] for name in wanted or classes}, "listing train", observer)
+
+
+def _list_images(classes: dict[str, Folder], stage: str, observer: Observer) -> ByClass:
+    found: ByClass = {}
+    with ThreadPoolExecutor(threads()) as pool:  # shared storage is slow to answer
+        for name, files in zip(classes, pool.map(lambda folder: list(folder.images()), classes.values()), strict=True):
+            found[name] = files
+            observer.progress(stage, len(found), len(classes))
+    return found
+
+
+def _are_numbers(names: Collection[str]) -> bool:
+    return all(name.isascii() and name.isdigit() for name in names)
+
+
+def _synsets_of_numbers(train: ByClass, labels: Labels, hints: Hints) -> dict[int, str]:
+    """What numbered folders mean, if the images are ImageNet's."""
+    if not _are_numbers(train):
+        return labels.by_number if all(map(SYNSET.fullmatch, train)) else {}
+    # The official names begin with the synset, which settles it whatever the numbering.
+    prefixes = {int(name): {base_name(file).partition("_")[0] for file in files} for name, files in train.items()}
+    if all(len(found) == 1 and SYNSET.fullmatch(min(found)) for found in prefixes.values()):
+        return {number: min(found) for number, found in prefixes.items()}
+    if prefixes.keys() <= labels.by_number.keys():
+        return labels.by_number
+    if prefixes.keys() == DEVKIT_NUMBERS and not hints.as_is:
+        raise UserError(f"the classes are numbered 1 to 1000. {NEEDS_DEVKIT}; if this is not ImageNet, add --as-is.")
+    return {}
+
+
+def _renamed(images: ByClass, synsets: dict[int, str]) -> ByClass:
+    if not _are_numbers(images):
+        return images
+    renamed: ByClass = {}
+    for name, files in images.items():
+        renamed.setdefault(synsets.get(int(name), name), []).extend(files)
+    return renamed
+
+
+def _validation_images(
+    folder: Folder, classes: Collection[str], synsets: dict[int, str], labels: Labels, observer: Observer
+) -> ByClass:
+    inner, loose = _class_folders(folder), _loose(folder)
+    if list(inner) == ["images"] and "images" not in classes:  # a flat folder, one level down
+        inner, loose = {}, [*loose, *inner["images"].images()]
+    found = _renamed(_list_images(inner, "listing val", observer), synsets)
+    for name, files in found.items():
+        for file in files:
+            if (listed := labels.of(file)) not in (None, name) and not _are_numbers([name]):
+                raise UserError(f"{file.name} is filed under {name}, but {labels.origin} says that it is {listed}")
+    if unlabelled := [file for file in loose if not _class_of(file, labels)]:
+        cause = f"{labels.origin} has no label for them" if labels.origin else "no labels were found"
+        raise UserError(
+            f"{len(unlabelled):,} validation images, such as {unlabelled[0].name}, are in no class folder, and "
+            f"{cause}. Sort them into val/<class>/, or name ImageNet's devkit, LOC_val_solution.csv or a list of "
+            "`image,class` lines with --labels."
+        )
+    for file in loose:
+        found.setdefault(_class_of(file, labels), []).append(file)
+    if loose and inner:  # half sorted
+        return {name: sorted(files, key=base_name) for name, files in found.items()}
+    return found
+
+
+def _class_of(image: File, labels: Labels) -> str:
+    """Hugging Face's copy of ImageNet ends each name with the synset."""
+    in_name = re.search(rf"_({SYNSET.pattern})\.\w+$", image.name)
+    return labels.of(image) or (in_name[1] if in_name else "")
