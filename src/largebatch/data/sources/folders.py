@@ -112,7 +112,7 @@ def _training_images(folder: Folder, wanted: set[str] | None, observer: Observer
     if is_archive(folder) and len(folder.folders) == 1 and not _loose(folder):
         (folder,) = folder.folders.values()  # the whole of ImageNet comes as an archive of one folder of classes
     if loose := _loose(folder):
-        raise UserError(f"{loose[0].name} is in no class folder, so it has no label. Use train/<class>/<image>.")
+        raise UserError(f"{loose[0].name} is in no class folder, so it has no label; or it is a broken link")
     classes = _class_folders(folder)
     if wanted and (missing := wanted - classes.keys()):
         raise UserError(f"{folder.name} lacks {len(missing):,} of the listed classes: {some(missing)}")
