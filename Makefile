@@ -56,7 +56,7 @@ bench: install ## time training against torchvision loops [DATA=folder of class 
 
 # It uses python3 as it is if that has what the check needs, so it also works with no network.
 gpu-check: ## the CUDA and NCCL tests and the benchmark, on one GPU in under ten minutes
-	@python=python3; python3 -c 'import pyarrow, pydantic, pytest, torchvision' 2>/dev/null || \
+	@python=python3; python3 -c 'import pyarrow, pydantic, pytest, torchvision, typer' 2>/dev/null || \
 		{ $(MAKE) --no-print-directory install-dev && python=$(PYTHON); } && \
 	export PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}" && \
 	"$$python" benchmarks/gpu_check.py --output "$${LB_RESULTS:-results}/benchmarks" $${LB_DATA:+--images "$$LB_DATA"}

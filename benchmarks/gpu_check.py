@@ -13,7 +13,7 @@ from training import benchmark, summary
 from largebatch.files import write_json
 
 TESTS_LIMIT_S = 200
-WARM_UP_ENDS_S = 420  # from the start; the timed rounds take the rest
+TOTAL_LIMIT_S = 530  # leaves a minute for making the images
 
 
 def run_tests() -> str:
@@ -34,7 +34,7 @@ if __name__ == "__main__":
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none here")
     started = time.monotonic()
     tests = run_tests()
-    figures = benchmark(arguments.images, WARM_UP_ENDS_S - (time.monotonic() - started))
+    figures = benchmark(arguments.images, TOTAL_LIMIT_S - (time.monotonic() - started))
     figures |= {"tests": tests, "cuda": torch.version.cuda, "nccl": str(torch.cuda.nccl.version())}
     path = arguments.output / f"{re.sub(r'[^a-z0-9]+', '-', torch.cuda.get_device_name().lower())}.json"
     write_json(path, figures)

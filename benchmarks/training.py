@@ -42,6 +42,7 @@ from largebatch.train.compute import autocast_type
 from largebatch.train.trainer import Trainer
 
 OURS = "largebatch"
+WARM_UP_SHARE = 0.65  # of the time limit
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def contenders(cuda: bool) -> dict[str, Tuning | None]:
         "tuned loop, eager": tuned,
         "tuned loop, compiled": replace(tuned, compile="reduce-overhead" if cuda else "default"),
     }
-    return loops | ({} if cuda else {"plain loop, no workers": Tuning(0)}) | {OURS: None}
+    return {OURS: None} | loops | ({} if cuda else {"plain loop, no workers": Tuning(0)})
 
 
 def our_step(setting: Setting) -> Callable[[], object]:
@@ -87,10 +88,11 @@ def serve(setting: Setting, tuning: Tuning | None, connection: Connection, paren
         connection.send(time.perf_counter() - started)
 
 
-def race(setting: Setting, rounds: int, warm_up_limit_s: float) -> dict[str, list[float]]:
-    """Images per second in each round. A contender that fails, or warms up too slowly, has none."""
+def race(setting: Setting, rounds: int, limit_s: float) -> dict[str, list[float]]:
+    """Images per second in each round that ends within `limit_s`. A contender that fails has none."""
     context, players = multiprocessing.get_context("spawn"), {}
     rates: dict[str, list[float]] = {}
+    started = time.monotonic()
     try:
         for name, tuning in contenders(setting.device.type == "cuda").items():
             ours, theirs = context.Pipe()
@@ -100,7 +102,7 @@ def race(setting: Setting, rounds: int, warm_up_limit_s: float) -> dict[str, lis
             theirs.close()
             ours.send(2)
             players[name], rates[name] = (process, ours), []
-        deadline, ready = time.monotonic() + warm_up_limit_s, []
+        deadline, ready = started + WARM_UP_SHARE * limit_s, []
         for name, (process, connection) in players.items():
             with suppress(EOFError, ConnectionError, ProcessLookupError):
                 if wait([connection], max(0, deadline - time.monotonic())):
@@ -109,10 +111,13 @@ def race(setting: Setting, rounds: int, warm_up_limit_s: float) -> dict[str, lis
                 os.killpg(process.pid, signal.SIGSTOP)  # its loader would work ahead during the others' turns
         for name in ready * rounds:
             process, connection = players[name]
-            os.killpg(process.pid, signal.SIGCONT)
-            connection.send(setting.steps_per_round)
-            rates[name].append(setting.steps_per_round * setting.spec.batch / connection.recv())
-            os.killpg(process.pid, signal.SIGSTOP)
+            with suppress(EOFError, ConnectionError, ProcessLookupError):
+                os.killpg(process.pid, signal.SIGCONT)
+                connection.send(setting.steps_per_round)
+                if not wait([connection], max(0, started + limit_s - time.monotonic())):
+                    break
+                rates[name].append(setting.steps_per_round * setting.spec.batch / connection.recv())
+                os.killpg(process.pid, signal.SIGSTOP)
     finally:
         for process, _ in players.values():
             with suppress(ProcessLookupError):
@@ -121,10 +126,12 @@ def race(setting: Setting, rounds: int, warm_up_limit_s: float) -> dict[str, lis
     return rates
 
 
-def benchmark(images: Path | None, warm_up_limit_s: float = 3600) -> dict[str, Any]:
+def benchmark(images: Path | None, limit_s: float = 3600) -> dict[str, Any]:
     cuda = torch.cuda.is_available()
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
-    batch, rounds, steps = (8192, 3, 3) if cuda else (64, 3, 1)
+    batch, rounds, steps = (
+        (8192 if torch.cuda.get_device_capability(device) >= (8, 0) else 1024, 3, 3) if cuda else (64, 3, 1)
+    )
     spec = goyal.recipe("paper").replace(
         batch=batch, epochs=100_000, interpolation="bilinear", optimizer={"lr": 0.01}, schedule=Schedule()
     )
@@ -133,7 +140,7 @@ def benchmark(images: Path | None, warm_up_limit_s: float = 3600) -> dict[str, A
         folder = Path(name)
         data = class_folders(images, folder, max(2 * batch, 1024))
         prepare(folder, folder / "pack")
-        rates = race(Setting(spec, device, autocast, folder, steps), rounds, warm_up_limit_s)
+        rates = race(Setting(spec, device, autocast, folder, steps), rounds, limit_s)
     return {
         "experiment": f"ResNet-50, 224 px, batch {batch}, BN over {spec.group}, {autocast or torch.float32}",
         "data": data,

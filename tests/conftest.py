@@ -1,15 +1,18 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings
 from PIL import Image
 
 from largebatch.data.prepare import prepare
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # the GPU tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,17 @@ def trained(spec, pack, device, steps=4, **placement):
     return losses, trainer.evaluate(), trainer.state_dict()["model"]
 
 
+def losses_without_waiting(trainer):
+    """Five steps. After two of warm-up, any wait for the device raises."""
+    totals = [trainer.step() for _ in range(2)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        totals += [trainer.step() for _ in range(3)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return [each[0].item() for each in totals]
+
+
 def same(ours, theirs, tolerance=1e-8):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0, check_device=False)
 
@@ -55,13 +66,7 @@ def test_mixed_precision_follows_float32_and_never_waits_for_the_device(half, co
     trainer = make_trainer(spec, photo_pack, "cuda", compile=compiled)
     if trainer.loss_scale:
         trainer.loss_scale.state[0] = 2.0**10
-    totals = [trainer.step() for _ in range(2)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        totals += [trainer.step() for _ in range(3)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert [each[0].item() for each in totals] == pytest.approx(expected, rel=0.03)
+    assert losses_without_waiting(trainer) == pytest.approx(expected, rel=0.03)
 
 
 def test_an_fp16_overflow_skips_the_update(photo_pack, monkeypatch):
@@ -84,6 +89,19 @@ def test_a_step_through_nccl(photo_pack, tmp_path):
             reports.send(step, torch.tensor([step, 0, 0], dtype=torch.float64, device="cuda"), False, False)
         assert [report.loss_sum for report in reports.receive(everything=False)] == [1]
         assert [report.loss_sum for report in reports.receive(everything=True)] == [2]
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_the_default_path_of_many_gpus_compiled_split_into_buckets_and_in_mixed_precision(photo_pack, tmp_path):
+    spec = make_spec(precision="mixed", model_args={"width": 192, "zero_gamma": False}, optimizer={"lr": 0.002})
+    expected, world = trained(spec, photo_pack, "cpu", steps=5)[0], World(device=torch.device("cuda", 0))
+    connect(world, meet(world, tmp_path / "address.json", LOOPBACK))
+    try:
+        trainer = make_trainer(spec, photo_pack, "cuda", compile=True, micro_batch=8)
+        if trainer.loss_scale:
+            trainer.loss_scale.state[0] = 2.0**10
+        assert losses_without_waiting(trainer) == pytest.approx(expected, rel=0.03)
     finally:
         distributed.destroy_process_group()
 

@@ -18,7 +18,8 @@ from largebatch.launch.batch import Batch, make_batches
 from largebatch.launch.failures import Failure
 from largebatch.launch.job import EXCUSED, Starts, next_action
 from largebatch.launch.sbatch import script_for
-from largebatch.launch.submit import Guards, scripts, write_scripts
+from largebatch.launch.slurm import NoAnswer
+from largebatch.launch.submit import Guards, Submission, scripts, write_scripts
 from largebatch.placement import Placement
 from largebatch.profile import Profile, Site, load_profile
 from largebatch.store import Store
@@ -133,7 +134,7 @@ def job(tmp_path):
     batch.write()
     for each in batch.tasks:
         each.run.launch_folder.mkdir(parents=True)
-    return batch, lambda ended="", terminated=False: next_action(batch.folder, 0, "7", ended, terminated)
+    return batch, lambda ended="", terminated=False: next_action(batch.folder, 0, "7", "7", ended, terminated)
 
 
 def test_a_job_retries_only_while_it_makes_progress(job):
@@ -187,6 +188,30 @@ def test_the_frozen_code_runs_and_the_plan_shows_the_script_that_is_written(tmp_
     frozen = code.frozen_folder(grid.store)
     with (frozen / "largebatch" / "launch" / "job.py").open("a") as file:
         file.write("print(__file__)\n")
-    command = [sys.executable, frozen / "enter.py", "largebatch.launch.job", batch.folder, "0", "1", "", ""]
+    command = [sys.executable, frozen / "enter.py", "largebatch.launch.job", batch.folder, "0", "1", "1", "", ""]
     answer = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
     assert answer == [f"train {batch.tasks[0].run.id}", str(frozen / "largebatch" / "launch" / "job.py")]
+
+
+def test_waiting_outlasts_a_failed_look_at_the_queue(tmp_path, monkeypatch):
+    grid, answers = api.plan(["demo"], api.Options(results=tmp_path)), [NoAnswer("squeue failed"), []]
+
+    def statuses(plan):
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(api, "submit", lambda *_: Submission(1, ["7"]))
+    monkeypatch.setattr(api, "statuses", statuses)
+    assert api.run(grid, Guards())[0].job_ids == ["7"] and not answers
+
+
+def test_git_ignores_what_may_hold_a_sites_secrets(tmp_path, photo_pack):
+    site = write_toml(tmp_path / "site.toml", SITE | {"environment": {"TOKEN": "hunter2"}})
+    grid = api.plan([run_file(tmp_path / "run.toml", photo_pack)], api.Options(cluster=site, results=tmp_path / "out"))
+    write_scripts(grid, Guards(), tmp_path / "scripts")
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path / "out", check=True)
+    seen = subprocess.run(
+        ["git", "ls-files", "-o", "--exclude-standard"], cwd=tmp_path / "out", capture_output=True, text=True
+    )
+    assert seen.stdout.split() == [f"runs/{grid.runs[0].task.run.id}/spec.json"]

@@ -37,7 +37,7 @@ def test_parameter_counts(model, count):
 @pytest.mark.parametrize("model", catalogue.NETWORKS)
 def test_the_catalogues_sizes_are_the_networks(model):
     tiny = model.endswith("tiny")
-    spec = make_spec(model=model, image_size=28 if tiny else None)
+    spec = make_spec(model=model, image_size=28 if tiny else 96 if "resnet" in model else None)
     traits = probe(spec, 10 if tiny else 1000, Form(1 if tiny else 3))
     listed = catalogue.NETWORKS[model].footprint(spec.transform.image_size)
     assert vars(listed) == pytest.approx(vars(traits.footprint), rel=0.15)
@@ -114,6 +114,7 @@ def test_grey_images_suit_a_model_of_one_channel_or_three(model, channels):
     ("model", "message"),
     [
         ("user_models:Counting", "buffer 'seen'"),
+        ("user_models:AlwaysDropping", "in evaluation"),
         ("user_models:wrong_width", r"shape \(3, 7\)"),
         ("user_models:classic", "did you mean 'Classic'"),
         ("no_such_module:build", "no module 'no_such_module'"),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import ROOT, assert_same_run, cli, column, make_spec, only_run, run_file, runs_in, write_toml
 
 from largebatch import api
+from largebatch.data.header import read_header
 from largebatch.errors import UserError
 from largebatch.placement import passes, place
 from largebatch.profile import Profile
@@ -28,7 +29,7 @@ CASES = {
         "model_args": {"norm": False},
         "optimizer": {"name": "adam", "lr": 1e-3},
     },
-    "user-generator": {"model": "user_models:FunctionalDropout"},
+    "user-generator": {"model": "user_models:Skipping"},
 }
 
 
@@ -57,6 +58,15 @@ def test_compiled_ranks_and_a_machine_with_no_compiler_give_the_same_run(tmp_pat
     compiled, eager = only_run(tmp_path / "compiled"), only_run(tmp_path / "eager")
     assert compiled.last_attempt()["compiled"] and not eager.last_attempt()["compiled"]
     assert_same_run(compiled, eager)
+
+
+@pytest.mark.slow
+def test_a_reentrant_checkpoint_trains_on_two_ranks(tmp_path, photo_pack):
+    shutil.copy(ROOT / "tests" / "user_models.py", tmp_path)
+    file = run_file(tmp_path / "run.toml", photo_pack, model="user_models:Reentrant")
+    for ranks in (1, 2):
+        cli("train", file, "--ranks", ranks, "--results", tmp_path / str(ranks))
+    assert_same_run(only_run(tmp_path / "2"), only_run(tmp_path / "1"))
 
 
 @given(st.integers(1, 60), st.integers(1, 8), st.data())
@@ -116,3 +126,16 @@ def test_checkpoints_live_on_scratch_until_the_run_ends(tmp_path, photo_pack):
     cli(*command, "--results", tmp_path)
     assert run.last_attempt()["first_step"] == 4
     assert not list((tmp_path / "scratch").iterdir()) and run.checkpoints() == [run.path / "checkpoint-000000006.pt"]
+
+
+def test_a_staged_and_decoded_pack_gives_the_same_run(tmp_path, photo_pack):
+    pack = shutil.copytree(photo_pack, tmp_path / "pack")
+    file = run_file(tmp_path / "run.toml", pack, augmentation="fixed-crop", mean_image=True)
+    cli("train", file, "--results", tmp_path / "original")
+    assert "--decoded" in cli("plan", file)
+    cli("prepare", pack, "--decoded")
+    site = {"scheduler": "local", "gpus_per_node": 0, "cpus_per_node": 1, "local_scratch": str(tmp_path / "scratch")}
+    cli("train", file, "--cluster", write_toml(tmp_path / "site.toml", site), "--results", tmp_path / "staged")
+    (staged,) = (tmp_path / "scratch").rglob("pack.json")
+    assert read_header(staged.parent).decoded
+    assert_same_run(only_run(tmp_path / "staged"), only_run(tmp_path / "original"))

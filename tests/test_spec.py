@@ -6,7 +6,7 @@ from support import BASE, make_spec, run_file
 from largebatch import catalogue
 from largebatch.errors import UserError
 from largebatch.papers import TABLES
-from largebatch.runfile import known_packs, load_run_file
+from largebatch.runfile import known_packs, load_run_file, request_for
 from largebatch.spec import RunSpec
 
 
@@ -24,6 +24,10 @@ from largebatch.spec import RunSpec
         ({"epochs": 1.5}, ["epochs", "1.5"]),
         ({"seed": True}, ["seed"]),
         ({"mean": [123, 117, 104]}, ["mean", "1"]),
+        ({"parent": BASE | {"model_args": {"width": 8}}}, ["parent", "width is 8"]),
+        ({"model": "resnet-50", "ghost_batch": 1}, ["ghost_batch", "use 2"]),
+        ({"optimizer": {"lr": 1, "no_decay": ["norm"]}}, ["no_decay", "weight_decay"]),
+        ({"schedule": {"decay": "poly", "factor": 0.5}}, ["factor", "step"]),
         ({"padding": 2}, ["padding", "pad-crop"]),
         ({"model": "alexnet-bn"}, ["image_size", "224 to 227"]),
         ({"optimizer": "sgd"}, ["optimizer", "[optimizer]"]),
@@ -107,6 +111,18 @@ def test_lars_does_not_start_gamma_at_zero_unless_it_leaves_gamma_alone():
 def test_a_stored_spec_gives_the_same_hash(name, scale):
     for cell in TABLES[name](scale).cells:
         assert RunSpec.parse(cell.spec.as_given()).hash == cell.spec.hash
+
+
+def test_caffes_alexnet_gets_pixels_on_caffes_scale():
+    assert make_spec(model="alexnet-caffe", image_size=None).transform.std == (1 / 255,)
+
+
+def test_a_table_on_small_images_of_its_own_must_give_the_transform():
+    packs = {"mine": catalogue.DATA_SETS["fashion-sample"].embedded}
+    vague = make_spec(data="mine", augmentation=None, image_size=None)
+    with pytest.raises(UserError, match="augmentation='none', image_size=28"):
+        request_for(vague, packs)
+    assert request_for(vague.replace(augmentation="none", image_size=28, mean=[0.3], std=[0.3]), packs).pack
 
 
 def test_a_packs_path_is_not_in_the_hash(tmp_path, photo_pack):

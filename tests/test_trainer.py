@@ -1,6 +1,7 @@
 """A rank's step and evaluation against a plain torch loop."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,6 +64,12 @@ def test_a_bn_subclass_keeps_the_statistics_that_a_stock_layer_would(photo_pack)
     torch.testing.assert_close(*(list(each.network.body[1].buffers())[:2] for each in (own, stock)))
 
 
+def test_a_last_validation_batch_of_one_image_survives_squeeze(photo_pack):
+    assert (
+        make_trainer(make_spec(model="user_models:Skipping", val_images=17), photo_pack).evaluate()["val_count"] == 17
+    )
+
+
 def test_scaled_fp16_follows_float32(photo_pack, monkeypatch):
     spec = make_spec(precision="mixed")
     exact = make_trainer(spec, photo_pack)
@@ -91,9 +98,10 @@ def test_the_number_type_follows_the_gpu(precision, capability, expected):
     assert compute.autocast_type(precision, capability) == expected
 
 
-def choose_on_gpu(monkeypatch, gigabytes, steps, **changes):
+def choose_on_gpu(monkeypatch, gigabytes, steps, shared_memory=1 << 36, **changes):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes << 30,) * 2)
+    monkeypatch.setattr(compute.shutil, "disk_usage", lambda path: SimpleNamespace(free=shared_memory))
     monkeypatch.setattr(compute, "can_compile", lambda device: True)
     spec = make_spec(precision="mixed", batch=8192, **{"ghost_batch": 32} | changes)
     traits = Traits(Form(3), Footprint(25_557_032, 21_500_000, 1))
@@ -104,6 +112,8 @@ def test_a_gpu_gets_many_groups_per_pass_and_compiles_only_long_runs(monkeypatch
     large, small = choose_on_gpu(monkeypatch, 80, 14_000), choose_on_gpu(monkeypatch, 11, 2)
     assert large.micro_batch >= 256 and large.compile and large.loader_workers == 15
     assert 64 <= small.micro_batch <= 160 and not small.compile
+    with pytest.warns(UserWarning, match="/dev/shm"):
+        assert choose_on_gpu(monkeypatch, 80, 2, shared_memory=64 << 20, image_size=224).loader_workers == 0
     with pytest.raises(UserError, match=r"needs about 55\.\d GiB"):
         choose_on_gpu(monkeypatch, 11, 2, ghost_batch=1024)
 

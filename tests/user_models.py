@@ -61,6 +61,32 @@ class SequenceFirst(_Wrapped):
         return self.drop(features.T).T
 
 
+class Reentrant(_Wrapped):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.block = nn.Sequential(nn.Linear(16, 16), self.drop)
+
+    def middle(self, features):
+        return checkpoint(self.block, features, use_reentrant=True) if self.training else self.block(features)
+
+
+class Skipping(_Wrapped):
+    """Draws from torch's generator to skip a block that has BN, and squeezes its batch dimension if it can."""
+
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.block = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
+
+    def middle(self, features):
+        features = self.drop(features).squeeze()
+        return features if self.training and torch.rand(()) < 0.5 else features + self.block(features)
+
+
+class AlwaysDropping(_Wrapped):
+    def middle(self, features):
+        return nn.functional.dropout(features, 0.3)
+
+
 class NormWithActivation(nn.BatchNorm2d):
     def forward(self, inputs):
         return super().forward(inputs).tanh()

@@ -5,6 +5,7 @@ import os
 import runpy
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,11 +18,12 @@ from largebatch.errors import UserError, unknown
 from largebatch.launch.join import run_in_seat
 from largebatch.launch.plan import Plan, Wishes, make_plan
 from largebatch.launch.seat import Seat
+from largebatch.launch.slurm import NoAnswer
 from largebatch.launch.status import ACTIVE, RunStatus, statuses, with_existing_runs
 from largebatch.launch.submit import Guards, Submission, submit
 from largebatch.papers import TABLES
 from largebatch.papers.table import SCALES, Cell, Scale, Table
-from largebatch.profile import Profile, load_profile, this_machine
+from largebatch.profile import Profile, load_profile, this_machine, usable_cores
 from largebatch.runfile import Request, known_packs, load_run_file, load_run_folder, request_for
 from largebatch.settings import describe
 from largebatch.spec import RunSpec
@@ -175,12 +177,10 @@ def join(path: Path, options: Options, guards: Guards, seat: Seat) -> list[RunSt
     """Be one rank of a run that srun or torchrun started. Rank 0 returns the run's state."""
     profile = options.profile()
     # The launcher has placed the ranks, and has given this one its cores or a share of the node's.
-    cores = (
-        int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
-        if seat.launch_id
-        else profile.cpus_per_node * seat.nodes // seat.ranks
+    given = (
+        int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) if seat.launch_id else usable_cores() * seat.nodes // seat.ranks
     )
-    site = profile.replace(scheduler="slurm", max_ranks=seat.ranks, ranks_per_node=1, cpus_per_node=max(1, cores))
+    site = profile.replace(scheduler="slurm", max_ranks=seat.ranks, ranks_per_node=1, cpus_per_node=max(1, given))
     request = _run_request(path, options, profile.data)
     grid = make_plan([(path.name, request)], site, options.store, replace(options.wishes, ranks=seat.ranks))
     return run_in_seat(replace(grid, runs=grid.runs[-1:]), guards, seat)
@@ -199,18 +199,23 @@ def run(
     grid: Plan, guards: Guards, watch: Callable[[list[RunStatus]], None] = lambda runs: None
 ) -> tuple[Submission, list[RunStatus]]:
     """Submit, and wait until no run is queued or running. `watch` gets the runs' states meanwhile."""
-    first = submission = submit(grid, guards, lambda: watch(statuses(grid)))
+
+    def tick() -> None:
+        with suppress(NoAnswer):
+            watch(statuses(grid))
+
+    first = submission = submit(grid, guards, tick)
     pause = POLL_S[0]
     while True:
-        current = statuses(grid)
-        watch(current)
-        if not submission.left_out and not any(each.state in ACTIVE for each in current):
-            return first, current
+        with suppress(NoAnswer):  # the jobs go on, and the next look may get an answer
+            current = statuses(grid)
+            watch(current)
+            if not submission.left_out and not any(each.state in ACTIVE for each in current):
+                return first, current
+            if waiting := [each for each in grid.runs if each.task.run.id in submission.left_out]:
+                submission = submit(replace(grid, runs=waiting), guards)
         time.sleep(pause)
         pause = min(pause * 1.05, POLL_S[1])
-        if submission.left_out:
-            untried = {each.run for each in current if each.state != "failed"}
-            submission = submit(replace(grid, runs=[each for each in grid.runs if each.task.run.id in untried]), guards)
 
 
 def scores(targets: Sequence[Target], options: Options) -> list["Scores"]:

@@ -60,6 +60,7 @@ class Network:
     activations_per_pixel: int
     flops_per_pixel: int
     image_sizes: range = range(8, 4097)
+    std: tuple[float, ...] | None = None  # the input scale for which a fixed initialisation is meant
 
     def footprint(self, image_size: int) -> Footprint:
         return Footprint(
@@ -72,10 +73,10 @@ NETWORKS = {
     "resnet-50": Network(ResNetArgs, 25_557_032, 428, 484_000),
     "resnet-101": Network(ResNetArgs, 44_549_160, 633, 928_000),
     "resnet-152": Network(ResNetArgs, 60_192_808, 885, 1_372_000),
-    "alexnet-caffe": Network(AlexNetArgs, 60_965_224, 75, 80_000, ALEXNET_SIZES),
-    "alexnet-bn": Network(AlexNetBNArgs, 60_965_224, 30, 80_000, ALEXNET_SIZES),
+    "alexnet-caffe": Network(AlexNetArgs, 60_965_224, 51, 80_000, ALEXNET_SIZES, (1 / 255,)),
+    "alexnet-bn": Network(AlexNetBNArgs, 60_965_224, 30, 80_000, ALEXNET_SIZES, (256 / 255,)),
     "resnet-tiny": Network(TinyResNetArgs, 12_810, 7, 1850),
-    "alexnet-tiny": Network(TinyAlexNetArgs, 40_000, 8, 2100),
+    "alexnet-tiny": Network(TinyAlexNetArgs, 40_000, 7, 2100),
 }
 
 _TORCHVISION_FAMILIES = {
@@ -112,12 +113,13 @@ class DataSet:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     embedded: Path | None = None
+    scored_on_val_classes: bool = False  # predictions are chosen among the classes of the validation split
 
 
 DATA_SETS = {
     "imagenet": DataSet((1_281_167, 50_000, 1000)),
     # Its class list is unpublished and its size known only roughly, so no pack counts as the papers' data.
-    "imagenet-5k": DataSet((6_800_000, 50_000, 5000)),
+    "imagenet-5k": DataSet((6_800_000, 50_000, 5000), scored_on_val_classes=True),
     "mnist": DataSet((60_000, 10_000, 10), "none", 28, (0.1307,), (0.3081,)),
     "fashion-mnist": DataSet((60_000, 10_000, 10), "none", 28, (0.286,), (0.353,)),
     "cifar10": DataSet((50_000, 10_000, 10), "pad-crop", 32, (0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),

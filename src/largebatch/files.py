@@ -31,6 +31,12 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def make_untracked(folder: Path) -> None:
+    """A folder that git ignores wherever it lies. Job scripts and logs may hold a site's secrets."""
+    if not (folder / ".gitignore").exists():
+        write_text(folder / ".gitignore", "*\n")
+
+
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
 

@@ -35,6 +35,12 @@ class _Optimizer(Section):
     no_decay: tuple[ParameterKind, ...] = ()
     clip_norm: float | None = Field(None, gt=0)
 
+    @model_validator(mode="after")
+    def _check_decay(self) -> Self:
+        if self.no_decay and "weight_decay" not in self.model_fields_set:
+            raise ValueError("no_decay has no effect without weight_decay; add it, such as weight_decay = 1e-4")
+        return self
+
     @property
     def undecayed(self) -> frozenset[str]:
         return frozenset(self.no_decay)
@@ -160,8 +166,9 @@ class Schedule(Section):
     def _check(self) -> Self:
         if self.decay == "step" and not self.milestones:
             raise ValueError('decay = "step" needs milestones, in epochs, such as [30, 60, 80]')
-        if self.decay == "poly" and self.milestones:
-            raise ValueError('milestones have no effect with decay = "poly"; remove them, or use decay = "step"')
+        for field, decay in (("milestones", "step"), ("factor", "step"), ("power", "poly")):
+            if self.decay not in ("none", decay) and getattr(self, field) != type(self).model_fields[field].default:
+                raise ValueError(f'{field} has no effect with this decay; remove it, or use decay = "{decay}"')
         if list(self.milestones) != sorted(set(self.milestones)):
             raise ValueError(f"milestones must rise, as in {sorted(set(self.milestones))}")
         if self.warmup == "constant" and self.scaling == "none" and not self.warmup_from:

@@ -1,7 +1,7 @@
 """Reading a user's run file, and finding the packs that specs name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from largebatch import catalogue
@@ -42,6 +42,17 @@ def missing_data(name: str, packs: Mapping[str, Path]) -> str:
 
 
 def request_for(spec: RunSpec, packs: Mapping[str, Path], module_folders: tuple[Path, ...] = ()) -> Request:
+    if spec.data in packs and spec.data not in catalogue.DATA_SETS:
+        # A table's ids must not need the pack, so its specs cannot take their defaults from it.
+        meant, assumed = (
+            asdict(_with_defaults_of(read_header(packs[spec.data]), spec).transform),
+            asdict(spec.transform),
+        )
+        if settings := [f"{name}={value!r}" for name, value in meant.items() if value != assumed[name]]:
+            raise UserError(
+                f"data: {spec.data!r} is no set of colour photographs, so a table's specs must give its transform. "
+                f"A run file would get {', '.join(settings)}."
+            )
     parent = request_for(spec.parent, packs, module_folders) if spec.parent else None
     return Request(spec, packs.get(spec.data), module_folders, parent)
 

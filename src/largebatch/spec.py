@@ -100,12 +100,26 @@ class RunSpec(Section):
             raise ValueError("; ".join(f"model_args: {problem}" for problem in describe(error))) from None
         if "num_classes" in arguments:
             raise ValueError("model_args: num_classes comes from the data; remove it")
-        if self.parent and self.parent.model != self.model:
-            raise ValueError(f"parent: its model is {self.parent.model!r}, so model must be the same")
+        if self.parent:
+            self._check_parent(self.parent)
         return self
+
+    def _check_parent(self, parent: "RunSpec") -> None:
+        if parent.model != self.model:
+            raise ValueError(f"parent: its model is {parent.model!r}, so model must be the same")
+        for name in ("width", "norm", "bn_position") if self.network else ():  # these decide the weights' shapes
+            if (theirs := parent.arguments.get(name)) != self.arguments.get(name):
+                raise ValueError(f"parent: its {name} is {theirs!r}, so model_args.{name} must be the same")
 
     def _check_groups(self) -> None:
         batch, group = self.batch, self.group
+        if (
+            group == 1
+            and self.model.startswith("resnet-")
+            and self.model != "resnet-tiny"
+            and self.transform.image_size <= 32
+        ):
+            raise ValueError(f"ghost_batch = 1 leaves {self.model}'s last BN one value at this image_size; use 2")
         if batch % group:
             small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
             divisor = min([*small, *(batch // size for size in small)], key=lambda size: abs(size - group))
@@ -191,7 +205,7 @@ class RunSpec(Section):
             (4 if self.padding is None else self.padding) if augmentation == "pad-crop" else 0,
             self.interpolation,
             None if self.mean_image else self.mean or data.mean,
-            self.std or data.std,
+            self.std or (self.network and self.network.std) or data.std,
         )
 
     @property

@@ -76,6 +76,15 @@ class Run:
         """Those, and the other files that the model reads, which may be private. Workers import this copy."""
         return self.launch_folder / "model"
 
+    @property
+    def micro_batch_limit(self) -> Path:
+        """Written after running out of memory, and valid until the next submission."""
+        return self.launch_folder / "micro-batch"
+
+    def duplicate_mark(self, job_id: str | None) -> Path:
+        """Left by a job that found another one training the run."""
+        return self.launch_folder / f"duplicate-{job_id}"
+
     def create(self, spec: RunSpec, data: DataRecord, parent: "Run | None") -> None:
         if not (self.path / "spec.json").exists():
             record = {
@@ -98,7 +107,8 @@ class Run:
     def result(self) -> dict[str, Any] | None:
         """Present once the run has finished or diverged."""
         path = self.path / "result.json"
-        return read_json(path) if path.exists() else None
+        # Listing the folder, unlike a stat, is not answered from NFS's cache of missing names.
+        return read_json(path) if self.path.is_dir() and path in self.path.iterdir() else None
 
     def finish(self, result: dict[str, Any]) -> None:
         write_json(self.path / "result.json", result)

@@ -1,7 +1,9 @@
 """Each fault, on a real scheduler, ends with the weights of an unbroken run or with its true cause."""
 
 import os
+import shutil
 import signal
+import time
 
 import pytest
 from site_support import attempts, cluster, queue, rank_process, slurm
@@ -29,10 +31,12 @@ def test_time_limit(grid, unbroken):
     assert_resumed(grid, unbroken, "stopped")
 
 
-@pytest.mark.parametrize("grace_s", [20, 0])
-def test_preemption(grid, unbroken, grace_s):
-    slurm("scontrol", "update", "PartitionName=low", f"GraceTime={grace_s}")
-    grid.site(partition="low").start()
+@pytest.mark.parametrize(("grace_s", "mode"), [(0, "CANCEL"), (20, "REQUEUE"), (0, "REQUEUE")])
+def test_preemption(grid, unbroken, grace_s, mode):
+    slurm("scontrol", "update", "PartitionName=low", f"GraceTime={grace_s}", f"PreemptMode={mode}")
+    if mode == "CANCEL":
+        assert "requeue = false" in grid.site(partition="low").submit(ok=False)
+    grid.site(partition="low", requeue=mode == "REQUEUE").start()
     slurm("sbatch", "--partition=high", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=sleep 2")
     assert_resumed(grid, unbroken, "stopped")
 
@@ -94,7 +98,8 @@ def test_a_rank_that_raises_before_rendezvous_is_retried_and_then_named(grid):
     grid.wait()
 
 
-def test_a_job_whose_python_is_missing_says_so(grid):
+def test_a_job_whose_python_is_missing_says_so_even_after_a_pause(grid):
+    assert "paused" in grid.site(max_ranks=1).command("train", "--stop-after", 1)
     assert "No such file" in grid.site(python=["/no/python"]).command("train", ok=False)
 
 
@@ -108,6 +113,30 @@ def test_cancelling_saves_and_touches_no_other_job(grid, requeue):
     grid.wait()
     assert grid.status()[0]["state"] == "stopped"
     assert grid.run.saved_step() == grid.run.last_attempt()["last_step"] > 0
+
+
+def test_a_stale_lock_a_slow_disk_and_a_controller_that_drops_requests(grid, unbroken):
+    """Every other call of scontrol and squeue fails, and one checkpoint takes 12 s to save."""
+    for name in ("scontrol", "squeue"):
+        real, toggle = shutil.which(name), grid.folder / f"{name}.failed"
+        (grid.folder / name).write_text(
+            f'#!/bin/sh\nrm {toggle} 2>/dev/null || {{ touch {toggle}; exit 1; }}\n{real} "$@"\n'
+        )
+        (grid.folder / name).chmod(0o755)
+    (grid.folder / "sitecustomize.py").write_text(
+        "import os, time\nreal = os.fsync\n"
+        "is_slow = lambda fd: 'checkpoint-000000010' in os.readlink(f'/proc/self/fd/{fd}')\n"
+        "os.fsync = lambda fd: (time.sleep(12 * is_slow(fd)), real(fd))\n"
+    )
+    setup = [f"export PATH={grid.folder}:$PATH PYTHONPATH={grid.folder}:$PYTHONPATH"]
+    grid.site(setup=setup, stall_timeout_s=8, max_retries=0, sbatch={"hold": True}).submit("--checkpoint-steps", 10)
+    with grid.run.writing():
+        slurm("scontrol", "release", *queue())
+        wait_until(lambda: rank_process(grid.run, 0))
+        time.sleep(12)
+    wait_until(lambda: grid.run.saved_step() == 10, 300)
+    slurm("scancel", "--signal=USR2", *queue())
+    assert_resumed(grid, unbroken, "stopped")
 
 
 def test_scancel_ends_a_chain_too(grid):

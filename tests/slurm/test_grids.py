@@ -93,10 +93,10 @@ def test_submitting_from_inside_an_allocation(grid, unbroken):
 
 
 def test_standalone_scripts_may_be_submitted_twice(grid, unbroken):
-    grid.command("plan", "--sbatch", grid.folder / "scripts")
+    grid.site(memory_per_node_gb=1).command("plan", "--sbatch", grid.folder / "scripts")
     assert not queue()
     for _ in range(2):
-        slurm("bash", grid.folder / "scripts" / "submit-all.sh")
+        slurm("srun", "--mem-per-cpu=50", "bash", grid.folder / "scripts" / "submit-all.sh")
     assert grid.status()[0]["state"] in ("queued", "running")
     assert_same_run(*grid.wait(), unbroken)
     assert len(attempts(grid.run)) == 1

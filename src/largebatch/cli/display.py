@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from largebatch.data import decoded
 from largebatch.launch import budget
 from largebatch.launch.plan import Plan
 from largebatch.launch.status import RunStatus
@@ -80,9 +81,13 @@ def plan_text(plan: Plan, runs: list[RunStatus]) -> str:
         )
         numbers = (spec.batch, spec.group, placement.nodes, placement.ranks, " or ".join(map(str, shares)))
         lines.append([run.run, run.label, *map(str, numbers), _time_left(run), run.state])
+    uses = dict.fromkeys((planned.task.pack, planned.task.spec.transform) for planned in plan.runs if planned.data)
+    offers = dict.fromkeys(decoded.offer(pack, transform) for pack, transform in uses)
     final, peak = budget.disk_bytes(plan)
     disk = f"Disk for checkpoints: {size(final)} in the end, at most {size(peak)} meanwhile"
-    return "\n".join([columns(lines), "", f"{len(runs)} runs: {counts(runs)}", hours_line(plan, runs), disk])
+    return "\n".join(
+        [columns(lines), "", f"{len(runs)} runs: {counts(runs)}", hours_line(plan, runs), disk, *filter(None, offers)]
+    )
 
 
 def _time_left(run: RunStatus) -> str:

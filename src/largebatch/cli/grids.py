@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,7 @@ from largebatch.cli.options import Names, app, command, guards, selection, site,
 from largebatch.errors import UserError
 from largebatch.launch import submit as submission
 from largebatch.launch.plan import Plan
+from largebatch.launch.slurm import NoAnswer
 from largebatch.launch.status import ACTIVE, RunStatus, statuses, with_existing_runs
 from largebatch.papers import TABLES
 
@@ -61,7 +63,7 @@ def submit(names: Names, options: Options, guards: Guards) -> None:
         + (f" as jobs {', '.join(sent.job_ids)}." if sent.job_ids else ".")
     )
     if sent.left_out:
-        print(f"The queue has no room for {sent.left_out} more: submit again later, or let `reproduce` do it.")
+        print(f"The queue has no room for {len(sent.left_out)} more: submit again later, or let `reproduce` do it.")
 
 
 def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
@@ -104,7 +106,8 @@ def status(
             while any(run.state in ACTIVE for run in runs):
                 live.update(Text(display.status_text(grid, runs), no_wrap=True), refresh=True)
                 time.sleep(WATCH_S)
-                runs = statuses(grid)
+                with suppress(NoAnswer):
+                    runs = statuses(grid)
     if as_json:
         print(json.dumps([asdict(run) | {"gpu_hours_left": run.gpu_hours_left} for run in runs], indent=2))
     else:

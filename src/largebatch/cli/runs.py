@@ -21,7 +21,7 @@ def train(
     run_file: Annotated[Path, Argument(metavar="RUN.toml", help="A run file.")], options: Options, guards: Guards
 ) -> None:
     """Train one run and wait for it. Repeating the command resumes. Works under srun and torchrun too."""
-    if (seat := inherited_seat()) and not options.cluster:
+    if seat := inherited_seat():
         runs = api.join(run_file, options, guards, seat)
     else:
         runs = run_with_progress(api.plan_run(run_file, options), guards)

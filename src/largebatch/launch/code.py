@@ -9,6 +9,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from largebatch.files import make_untracked
 from largebatch.store import Store
 
 PACKAGE = Path(__file__).parents[1]
@@ -55,6 +56,7 @@ def frozen_folder(store: Store) -> Path:
 
 
 def freeze(store: Store) -> None:
+    make_untracked(store.launch_folder)
     if frozen_folder(store).exists():
         return
     partial = store.launch_folder / f".code-{uuid.uuid4().hex}"

@@ -19,7 +19,7 @@ from largebatch.launch.batch import PREFIX
 from largebatch.launch.doctor_checks import BIND_HINT
 from largebatch.launch.doctor_records import Finding, RankRecord, Visit, read_records
 from largebatch.launch.partitions import exceeded_limit
-from largebatch.launch.sbatch import Script, enter_command, resources
+from largebatch.launch.sbatch import Script, enter_command, resources, srun_flags
 from largebatch.locks import locked
 from largebatch.placement import Placement
 from largebatch.profile import Profile
@@ -101,10 +101,10 @@ def _script(visit: Visit, store: Store) -> Script:
         time_limit_minutes=min(visit.profile.time_limit_minutes, max(JOB_MINUTES, round(visit.timeout_s / 15))),
         setup=(WATCH_SETUP, *visit.profile.setup, "trap - ERR", f"echo '{SETUP_ENDED}'"),
     )
-    srun = ["srun", "--label", "--kill-on-bad-exit=1", f"--cpus-per-task={visit.placement.cores_per_rank}"]
+    srun = ["srun", "--label", *srun_flags(profile, visit.placement)]
     commands = [
         'unset "${!SLURM_CPU_BIND@}" "${!SRUN_@}"',
-        shlex.join([*srun, "--export=ALL", *enter_command(profile, store), RANK_MODULE, str(visit.folder)]),
+        shlex.join([*srun, *enter_command(profile, store), RANK_MODULE, str(visit.folder)]),
     ]
     return Script(visit.folder, commands, _parameters(visit, profile, visit.placement, requeue=False))
 

@@ -175,6 +175,8 @@ def _queue(limits: Mapping[str, str], config: Mapping[str, str]) -> list[str]:
         _set("max_array_size", max(1, array_size), "" if array_size else "this cluster has no job arrays"),
         "# " + _set("max_queued_jobs", 100, "if `sacctmgr show qos` lists a MaxSubmit limit"),
     ]
-    if config.get("JobRequeue", "").strip() == "0":
+    if "CANCEL" in limits.get("PreemptMode", ""):
+        lines.append(_set("requeue", False, "a preempted job is cancelled here, so each queues a successor"))
+    elif config.get("JobRequeue", "").strip() == "0":
         lines.append(_set("requeue", False, "JobRequeue is 0; true works too if the site lets a job ask for it"))
     return lines

@@ -124,7 +124,6 @@ class Examination:
             yield Finding("network", "ok", "a single rank needs none")
             return
         found = join_ranks(self.world, self.seat, self.visit.folder, self.profile.site)
-        self.world.gather(None)  # on one node, the only collective
         yield checks.transport(self.visit, found)
 
     def _checkpoints(self) -> Iterator[Finding]:

@@ -64,5 +64,5 @@ def first_cause(run: Run) -> Failure | None:
 
 
 def clear(run: Run) -> None:
-    for path in [*run.launch_folder.glob("failure-*.json"), *run.launch_folder.glob("address-*.json")]:
+    for path in run.launch_folder.glob("failure-*.json"):
         path.unlink(missing_ok=True)

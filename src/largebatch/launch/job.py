@@ -37,14 +37,14 @@ class Starts:
         return GAVE_UP in self.lines
 
 
-def next_action(batch: Path, lane: int, first_job: str, just_ended: str, terminated: bool) -> str:
+def next_action(batch: Path, lane: int, first_job: str, job: str, just_ended: str, terminated: bool) -> str:
     """`just_ended` is the run whose ranks have just exited, if any. `terminated`: the job is being ended."""
     run_ids = lanes_of(batch)[lane]
     tasks = [Task.from_json(task_path(batch, run_id).read_text()) for run_id in run_ids]
     for task in tasks[run_ids.index(just_ended) if just_ended else 0 :]:
         starts = Starts(task, batch, first_job)
         if task.run.id == just_ended:
-            if task.run.has_writer():  # it was submitted twice
+            if task.run.duplicate_mark(job).exists():
                 continue
             verdict = judge(task)
             if verdict == "failed":
@@ -58,12 +58,12 @@ def next_action(batch: Path, lane: int, first_job: str, just_ended: str, termina
         if terminated:
             return "resume"
         starts.add(str(task.run.saved_step()))
-        if not task.run.has_writer():
-            failures.clear(task.run)
+        task.run.duplicate_mark(job).unlink(missing_ok=True)
+        failures.clear(task.run)
         return f"train {task.run.id}"
-    return "done" if all(task.settled or task.run.has_writer() for task in tasks) else "failed"
+    return "done" if all(task.settled or task.run.duplicate_mark(job).exists() for task in tasks) else "failed"
 
 
 if __name__ == "__main__":
-    folder, index, first, ended, ending = sys.argv[1:]
-    print(next_action(Path(folder), int(index), first, ended, bool(ending)))
+    folder, index, first, this, ended, ending = sys.argv[1:]
+    print(next_action(Path(folder), int(index), first, this, ended, bool(ending)))

@@ -1,22 +1,35 @@
-# The body of every job. The sbatch script sets enter, batch, cores and resume_by, and sources this file.
+# The body of every job. The sbatch script sets enter, batch, in_array, srun_flags and resume_by, and sources this file.
 #
 # All calls to SLURM are made here, outside any container. job.py decides, and the ranks only ever save and exit.
 
 set +eu # a set-up line may have turned them on
+# An allocation in which sbatch was typed leaves its own settings behind.
+unset "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_PER_@}" "${!SRUN_@}"
+[ -n "$in_array" ] || unset "${!SLURM_ARRAY_@}"
 lane=${SLURM_ARRAY_TASK_ID:-0}
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
 first_job=${LARGEBATCH_FIRST_JOB:-$job}
 run= terminated= successor=
-unset "${!SLURM_CPU_BIND@}" "${!SRUN_@}" # left by an allocation in which sbatch was typed
 
-field_of() { scontrol -o show job "$1" 2>/dev/null | grep -oE " $2=[^ ]*" | head -n 1 | cut -d= -f2; }
+# A busy controller drops requests.
+patiently() {
+    local pause
+    for pause in 1 2 4 8 15 30; do
+        "$@" && return
+        sleep "$pause"
+    done
+    "$@"
+}
+
+field() { grep -oE " $1=[^ ]*" | head -n 1 | cut -d= -f2; }
+own_field() { patiently scontrol -o show job "$job" | field "$1"; }
 
 # The ranks get these signals too. The shell must outlive them to see to the resumption.
 trap : USR2
 trap on_termination TERM
 on_termination() {
     # Preemption is not the run's fault, so that start does not count against its retries.
-    if [[ -n $run && -z $terminated && $(field_of "$job" Reason) != TimeLimit ]]; then
+    if [[ -n $run && -z $terminated && $(own_field Reason) != TimeLimit ]]; then
         echo excused >>"$batch/$run.$first_job.starts"
     fi
     terminated=1
@@ -24,18 +37,23 @@ on_termination() {
 
 # Where requeueing is forbidden, a successor waits from the start, since a dead node could not submit one.
 queue_successor() {
-    local name array=() other dependency
+    local name array=()
     [[ $job != *_* ]] || array=("--array=$lane")
     successor=$(
         for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done
         LARGEBATCH_FIRST_JOB=$first_job LARGEBATCH_PREVIOUS_JOB=$job \
-            sbatch --parsable --dependency="afterany:$job" "${array[@]}" "$0"
+            patiently sbatch --parsable --dependency="afterany:$job" "${array[@]}" "$0"
     ) || { echo "sbatch refused a successor, so this job will not resume by itself" >&2 && return; }
     successor=${successor%%;*}${array:+_$lane}
-    # Jobs that wait for this one must now wait for its successor.
-    squeue --me --noheader --array --states=PENDING --format='%i %E' | while read -r other dependency; do
+    hand_over
+}
+
+# Jobs that wait for this one must wait for its successor.
+hand_over() {
+    local other dependency
+    patiently squeue --me --noheader --array --states=PENDING --format='%i %E' | while read -r other dependency; do
         if [[ $other != "$successor" && $dependency == "afterany:$job("* ]]; then
-            scontrol update JobId="$other" Dependency="afterany:$successor"
+            patiently scontrol update JobId="$other" Dependency="afterany:$successor"
         fi
     done
 }
@@ -53,21 +71,24 @@ end_if_stuck() {
 
 was_cancelled() {
     local state
-    state=$(field_of "$1" JobState) # the controller forgets a job minutes after its end
+    state=$(scontrol -o show job "$1" 2>/dev/null | field JobState) # the controller forgets a job minutes after its end
     [[ ${state:-$(sacct -nXP -o State -j "$1" 2>/dev/null)} == CANCELLED* ]]
 }
 
 finish() {
-    [ -z "$successor" ] || scancel "$successor"
+    [ -z "$successor" ] || patiently scancel "$successor"
     exit "$1"
 }
 
 resume() {
     local state reason
-    state=$(field_of "$job" JobState) reason=$(field_of "$job" Reason)
+    state=$(own_field JobState) reason=$(own_field Reason)
     echo "stopping before the run's end: job state $state, reason $reason"
-    # In any other state, SLURM has requeued the job already or the user has cancelled it.
-    if [[ $resume_by == requeue && ($state == RUNNING || $reason == TimeLimit) ]]; then scontrol requeue "$job"; fi
+    if [ -n "$successor" ]; then
+        hand_over # again, for children that were submitted after this job began
+    elif [[ $resume_by == requeue && ($state == RUNNING || $reason == TimeLimit) ]]; then
+        patiently scontrol requeue "$job" # in any other state, SLURM has requeued it or it was cancelled
+    fi
     exit 1
 }
 
@@ -77,12 +98,11 @@ if [ "$resume_by" = successor ]; then
 fi
 
 while :; do
-    answer=$("${enter[@]}" largebatch.launch.job "$batch" "$lane" "$first_job" "$run" "$terminated")
+    answer=$("${enter[@]}" largebatch.launch.job "$batch" "$lane" "$first_job" "$job" "$run" "$terminated")
     read -r action run <<<"${answer##*$'\n'}"
     case $action in
     train)
-        srun --kill-on-bad-exit=1 --cpus-per-task="$cores" --export=ALL \
-            "${enter[@]}" largebatch.launch.worker "$batch/$run.json" &
+        srun "${srun_flags[@]}" "${enter[@]}" largebatch.launch.worker "$batch/$run.json" &
         step=$!
         end_if_stuck "$step" &
         while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap interrupts the wait

@@ -22,15 +22,27 @@ def limit_of(fields: Mapping[str, str], name: str) -> int | None:
     return int(fields[name]) or None if fields.get(name, "").isdigit() else None
 
 
+def _named(partition: str | None) -> list[dict[str, str]]:
+    """The partitions of a list with commas, or the default one."""
+    return [
+        fields
+        for fields in show("partition")
+        if (fields["PartitionName"] in partition.split(",") if partition else fields.get("Default") == "YES")
+    ]
+
+
+def cancels_when_preempting(partition: str | None) -> bool:
+    return any("CANCEL" in fields.get("PreemptMode", "") for fields in _named(partition))
+
+
 def exceeded_limit(partition: str | None, nodes: int, minutes: int) -> str | None:
     """The limit that keeps such a job out of the partition, or out of each of a list of them."""
     excess = None
-    for fields in show("partition"):
-        if fields["PartitionName"] in partition.split(",") if partition else fields.get("Default") == "YES":
-            if minutes > (minutes_in(fields["MaxTime"]) or minutes):
-                excess = f"MaxTime={fields['MaxTime']} of partition {fields['PartitionName']}"
-            elif nodes > (limit_of(fields, "MaxNodes") or nodes):
-                excess = f"MaxNodes={fields['MaxNodes']} of partition {fields['PartitionName']}"
-            else:
-                return None
+    for fields in _named(partition):
+        if minutes > (minutes_in(fields["MaxTime"]) or minutes):
+            excess = f"MaxTime={fields['MaxTime']} of partition {fields['PartitionName']}"
+        elif nodes > (limit_of(fields, "MaxNodes") or nodes):
+            excess = f"MaxNodes={fields['MaxNodes']} of partition {fields['PartitionName']}"
+        else:
+            return None
     return excess

@@ -43,13 +43,18 @@ def join_ranks(world: "World", seat: Seat, folder: Path, site: Site) -> dict[str
     if seat.nodes == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     nccl_log = network.start_log(folder, seat.rank)
+    address = folder / f"address-{seat.launch_id}.json"
     if seat.launch_id is None:
         store = next(rendezvous("env://"))[0]
     else:
         host = LOOPBACK if seat.nodes == 1 else socket.gethostname()
-        store = meet(world, folder / f"address-{seat.launch_id}.json", host)
+        store = meet(world, address, host)
     connect(world, store)
-    return network.verify(world, seat.nodes, nccl_log, site.require_infiniband)
+    found = network.verify(world, seat.nodes, nccl_log, site.require_infiniband)
+    world.gather(None)
+    if world.leader:
+        address.unlink(missing_ok=True)
+    return found
 
 
 def device_for(placement: Placement, seat: Seat) -> "torch.device":
@@ -58,7 +63,7 @@ def device_for(placement: Placement, seat: Seat) -> "torch.device":
     if placement.device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise UserError(
+        raise RuntimeError(  # it may be this node alone, so it is worth a retry
             f"torch {torch.__version__} finds no usable GPU here. Install a build that suits the driver "
             "(docs/install.md), or set CUDA_VISIBLE_DEVICES= to train locally on the CPU."
         )

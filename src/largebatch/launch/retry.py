@@ -24,8 +24,10 @@ def judge(task: Task) -> Verdict:
 
 def _shrink(task: Task, cause: Failure) -> Verdict:
     group, attempt = task.spec.group, task.run.last_attempt()
-    limit = task.run.launch_folder / "micro-batch"
-    tried = int(limit.read_text()) if limit.exists() else attempt["micro_batch"] if attempt else group
+    limit = task.run.micro_batch_limit
+    if attempt is None or attempt["outcome"] not in ("running", "failed"):
+        return "resume"  # it had not begun to train, so something else fills the device
+    tried = int(limit.read_text()) if limit.exists() else attempt["micro_batch"]
     if tried <= group:
         Failure("fatal", f"one BN group of ghost_batch = {group} does not fit, and is never split: {cause}").record(
             task.run

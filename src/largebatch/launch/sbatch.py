@@ -77,6 +77,12 @@ def resources(profile: Profile, placement: Placement) -> dict[str, Any]:
     }
 
 
+def srun_flags(profile: Profile, placement: Placement) -> list[str]:
+    # Where cgroups confine devices, NCCL cannot reach a peer's GPU if each task is bound to its own.
+    unbound = ["--gpu-bind=none"] if profile.gpus_per_node and profile.gpu_flag == "gpus-per-task" else []
+    return ["--kill-on-bad-exit=1", f"--cpus-per-task={placement.cores_per_rank}", "--export=ALL", *unbound]
+
+
 def enter_command(profile: Profile, store: Store) -> list[str]:
     """Followed by a module's name, it runs that module of the frozen code."""
     return [*(profile.python or [sys.executable]), "-u", str(code.frozen_folder(store) / "enter.py")]
@@ -96,7 +102,8 @@ def script_for(batch: Batch, profile: Profile, after_job: str | None = None) -> 
     commands = [
         f"enter=({shlex.join(enter_command(profile, batch.store))})",
         f"batch={shlex.quote(str(batch.folder))}",
-        f"cores={batch.placement.cores_per_rank}",
+        f"in_array={'yes' if len(batch.lanes) > 1 else ''}",
+        f"srun_flags=({shlex.join(srun_flags(profile, batch.placement))})",
         f"resume_by={'requeue' if profile.requeue else 'successor'}",
         f"source {shlex.quote(str(code.frozen_folder(batch.store) / 'largebatch' / 'launch' / 'job.sh'))}",
     ]

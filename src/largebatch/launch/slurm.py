@@ -6,10 +6,15 @@ import subprocess
 from dataclasses import dataclass
 
 from largebatch.errors import UserError
+from largebatch.launch import failures
 from largebatch.launch.batch import PREFIX, lanes_of
-from largebatch.store import Store
+from largebatch.store import Run, Store
 
 TIMEOUT_S = 120
+
+
+class NoAnswer(UserError):
+    """A SLURM command failed, which a busy controller makes them do now and then."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,9 @@ def call(*command: str) -> str:
             command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_S, env=environment
         )
     except subprocess.TimeoutExpired:
-        raise UserError(f"{command[0]} gave no answer in {TIMEOUT_S} s") from None
+        raise NoAnswer(f"{command[0]} gave no answer in {TIMEOUT_S} s") from None
     if done.returncode:
-        raise UserError(f"{command[0]} failed: {done.stderr.strip()}")
+        raise NoAnswer(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout
 
 
@@ -49,6 +54,15 @@ def own_job_count() -> int:
     return len(_queue("--me", fields="%i"))
 
 
+def _is_past(run: Run, job_id: str) -> bool:
+    """Whether a job of several runs has paused this one, or given up on it."""
+    cause, attempt = failures.first_cause(run), run.last_attempt() or {}
+    return bool(cause and cause.kind == "fatal") or (attempt.get("outcome"), attempt.get("job_id")) == (
+        "paused",
+        job_id,
+    )
+
+
 def jobs_by_run(store: Store) -> dict[str, list[Job]]:
     """The jobs in the queue that hold each run of this results folder, a running one first."""
     batches = {path.parent.name: path.parent for path in store.launch_folder.glob(f"{PREFIX}*/batch.json")}
@@ -56,7 +70,9 @@ def jobs_by_run(store: Store) -> dict[str, list[Job]]:
         return {}
     found: dict[str, list[Job]] = {}
     for name, job_id, state, reason in _queue(f"--name={','.join(batches)}", fields="%j|%i|%T|%r"):
-        job = Job(job_id, state, reason, lanes_of(batches[name])[int(job_id.partition("_")[2] or 0)])
+        lane = lanes_of(batches[name])[int(job_id.partition("_")[2] or 0)]
+        held = [run_id for run_id in lane if len(lane) == 1 or not _is_past(store.run(run_id), job_id)]
+        job = Job(job_id, state, reason, held)
         for run_id in job.runs:
             found.setdefault(run_id, []).append(job)
     return {run_id: sorted(jobs, key=lambda job: job.state != "RUNNING") for run_id, jobs in found.items()}

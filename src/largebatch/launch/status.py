@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from largebatch.files import read_json
 from largebatch.launch import budget, failures, slurm
 from largebatch.launch.batch import PREFIX, lanes_of
 from largebatch.launch.plan import Plan, PlannedRun
@@ -104,13 +105,18 @@ def _state(run: Run, store: Store, jobs: list[Job]) -> tuple[State, str | None]:
         return ("queued", "behind other runs of its job") if ahead else ("running", None)
     if cause := failures.first_cause(run):
         return "failed", str(cause)
-    attempt = run.last_attempt()
-    if attempt and attempt["outcome"] == "paused":
+    attempts = run.attempt_paths()
+    attempt = read_json(attempts[-1]) if attempts else {}
+    reason = "no job or process is training it"
+    for log in job_logs(run, store)[-1:]:
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        if log.stem == attempt.get("job_id"):
+            reason = f"its job ended: {last_line}" if last_line else reason
+        elif last_line and (not attempts or log.stat().st_mtime > attempts[-1].stat().st_mtime):
+            return "failed", f"its job ended before training began: {last_line}"
+    if attempt.get("outcome") == "paused":
         return "paused", None
-    if not attempt and (logs := job_logs(run, store)):  # its job ended before any rank began
-        last_line = logs[-1].read_text(errors="replace").strip().rpartition("\n")[2]
-        return "failed", f"its job ended before training began: {last_line}"
-    return "stopped" if attempt else "missing", None
+    return ("stopped", reason) if attempt else ("missing", None)
 
 
 def job_logs(run: Run, store: Store) -> list[Path]:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from largebatch.errors import UserError
-from largebatch.files import write_text
+from largebatch.files import make_untracked, write_text
 from largebatch.launch import budget, code, failures, own_model, slurm
 from largebatch.launch.batch import Batch, make_batches
 from largebatch.launch.local import run_locally
 from largebatch.launch.own_model import CheckedModel
-from largebatch.launch.partitions import exceeded_limit
+from largebatch.launch.partitions import cancels_when_preempting, exceeded_limit
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.locks import locked
 from largebatch.placement import GIB, check_group_fits
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from largebatch.launch.sbatch import Script
 
 LOCK_PATIENCE_S = 600
+FORGET_ALLOCATION = 'for name in "${!SLURM_@}" "${!SBATCH_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done'
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Guards:
 class Submission:
     started: int  # runs
     job_ids: list[str]
-    left_out: int = 0  # runs for which the queue had no room
+    left_out: frozenset[str] = frozenset()  # the runs for which the queue had no room
 
 
 def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) -> Submission:
@@ -55,7 +56,7 @@ def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) 
         _check_partition(plan.profile, tasks)
         # A successor's id is the later one, and it is the one that a child must wait for.
         job_of = {run_id: jobs[-1].id for run_id, jobs in slurm.jobs_by_run(plan.store).items()}
-        job_ids, started = [], 0
+        job_ids, left_out = [], {task.run.id for task in tasks}
         for batch in make_batches(tasks, plan.profile, plan.store, _room(plan)):
             parent = batch.tasks[0].parent
             script = script_for(batch, plan.profile, job_of.get(parent.id) if parent else None)
@@ -63,17 +64,24 @@ def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) 
             batch.write()
             job_ids.append(script.send())
             job_of |= _job_of_each_run(batch, job_ids[-1])
-            started += len(batch.tasks)
-    return Submission(started, job_ids, len(tasks) - started)
+            left_out -= {task.run.id for task in batch.tasks}
+    return Submission(len(tasks) - len(left_out), job_ids, frozenset(left_out))
 
 
 def _check_partition(profile: Profile, tasks: list[Task]) -> None:
     """By default sbatch accepts a job above its partition's limits, which then waits for ever. A QOS may lift them."""
-    nodes = max((task.placement.nodes for task in tasks), default=0)
-    if nodes and not profile.qos and (limit := exceeded_limit(profile.partition, nodes, profile.time_limit_minutes)):
+    if not tasks:
+        return
+    nodes = max(task.placement.nodes for task in tasks)
+    if not profile.qos and (limit := exceeded_limit(profile.partition, nodes, profile.time_limit_minutes)):
         raise UserError(
             f"a job of {nodes} nodes for {profile.time_limit_minutes} minutes is above {limit}. Lower max_ranks or "
             "time_limit_minutes in the profile, or name a qos that lifts the limit."
+        )
+    if profile.requeue and cancels_when_preempting(profile.partition):
+        raise UserError(
+            "the partition has PreemptMode=CANCEL, so a preempted job cannot be requeued. Set requeue = false in "
+            "the profile, and each job will queue a successor."
         )
 
 
@@ -123,7 +131,7 @@ def write_scripts(plan: Plan, guards: Guards, folder: Path) -> list[Path]:
         raise UserError("--sbatch needs a SLURM profile: pass --cluster FILE")
     paths = []
     job_of: dict[str, str] = {}
-    lines = ["#!/bin/bash", "set -eo pipefail", 'cd "$(dirname "$0")"']
+    lines = ["#!/bin/bash", "set -eo pipefail", FORGET_ALLOCATION, 'cd "$(dirname "$0")"']
     with accepted(plan, guards):
         for number, (batch, script) in enumerate(scripts(plan), 1):
             code.freeze(plan.store)
@@ -144,6 +152,7 @@ def accepted(plan: Plan, guards: Guards) -> Iterator[list[Task]]:
     if plan.obstacles:
         raise UserError("\n".join(plan.obstacles))
     plan, models = _check_models(plan, guards)
+    make_untracked(plan.store.launch_folder)
     with locked(plan.store.launch_folder / ".lock", LOCK_PATIENCE_S, "another submission is still under way"):
         missing = _missing(plan)
         missing_ids = {planned.task.run.id for planned in missing}
@@ -162,9 +171,9 @@ def _set_up(planned: PlannedRun) -> None:
     task, run = planned.task, planned.task.run
     assert planned.data
     run.create(task.spec, planned.data, task.parent)
-    run.launch_folder.mkdir(exist_ok=True)
+    make_untracked(run.launch_folder)
     failures.clear(run)
-    for stale in (run.launch_folder / "micro-batch", run.pack_link):
+    for stale in (run.micro_batch_limit, run.pack_link):
         stale.unlink(missing_ok=True)
     run.pack_link.symlink_to(task.pack)
 
@@ -208,7 +217,8 @@ def _check_budget(plan: Plan, guards: Guards) -> None:
 def cancel(plan: Plan) -> list[str]:
     """Cancel the jobs that hold this plan's unfinished runs, and return their ids."""
     queued = slurm.jobs_by_run(plan.store)
-    wanted = {run_id for run_id in queued if any(run_id.startswith(run.task.spec.hash) for run in plan.runs)}
+    named = tuple(run.task.run.id if run.data else run.task.spec.hash for run in plan.runs)
+    wanted = {run_id for run_id in queued if run_id.startswith(named)}
     unfinished = {run_id for run_id in queued if not plan.store.run(run_id).result()}
     jobs = {job.id: job for run_id in wanted & unfinished for job in queued[run_id]}
     for job in jobs.values():

@@ -22,7 +22,7 @@ FAILED, BUSY = 1, 3  # exit statuses
 STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 POLL_S = 0.02
 PEER_GRACE_S = 3.0  # for the rank that is to blame to say so, before this one's exit ends the job
-_WAITING_FOR_PEERS = re.compile(r"torch/(distributed/|autograd/|cuda/streams|nn/parallel/)|largebatch/sync/")
+_WAITING_FOR_PEERS = re.compile(r"torch/(distributed/|autograd/|cuda/|nn/parallel/)|largebatch/sync/")
 
 
 def log_path(run: Run, rank: int) -> Path:

@@ -3,18 +3,23 @@
 import os
 import socket
 import sys
+import time
 import traceback
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from largebatch.data.decoded import best_pack
+from largebatch.data.staging import stage
+from largebatch.errors import UserError
 from largebatch.launch import failures
-from largebatch.launch.rank_setup import device_for, join_ranks, set_environment
+from largebatch.launch.rank_setup import device_for, join_ranks, own_scratch, set_environment
 from largebatch.launch.seat import Seat, slurm_seat
 from largebatch.launch.watchdog import BUSY, FAILED, supervise
 from largebatch.locks import Busy
 from largebatch.pulse import Pulse
+from largebatch.store import read_rows
 from largebatch.task import Task
 
 
@@ -27,10 +32,11 @@ def run_rank(task: Task, seat: Seat) -> int:
 def _report_failure(task: Task, seat: Seat, pulse: Pulse) -> int:
     print(f"--- {datetime.now(UTC):%F %T} UTC, rank {seat.rank} of {seat.ranks} on {socket.gethostname()}")
     try:
-        with task.run.writing() if seat.rank == 0 else nullcontext():
+        with ExitStack() as held:
+            if seat.rank == 0 and not _become_writer(task, held):
+                task.run.duplicate_mark(seat.job_id).touch()
+                return BUSY
             _train(task, seat, pulse)
-    except Busy:
-        return BUSY
     except BaseException as error:
         failure = failures.from_exception(error, seat.rank)
         try:
@@ -39,6 +45,21 @@ def _report_failure(task: Task, seat: Seat, pulse: Pulse) -> int:
             traceback.print_exc()
         return FAILED
     return 0
+
+
+def _become_writer(task: Task, held: ExitStack) -> bool:
+    """False if another process is advancing the run. A lock that a dead node left behind is waited out."""
+    run, deadline = task.run, time.monotonic() + task.site.startup_timeout_s / 2
+    logged = len(read_rows(run.steps_csv))
+    while time.monotonic() < deadline:
+        try:
+            held.enter_context(run.writing())
+        except Busy:
+            if run.result() or len(read_rows(run.steps_csv)) > logged:
+                return False
+        else:
+            return True
+    raise UserError(f"a process that makes no progress holds {run.path / '.lock'}. End it, or delete that file.")
 
 
 def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
@@ -54,15 +75,14 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
     if seat.ranks > 1:
         launch |= join_ranks(world, seat, task.run.launch_folder, task.site)
     if not world.gather(task.settled)[0]:  # rank 0 holds the lock, so its view is final
-        print(train(_within_memory(task), world, pulse, launch))
-
-
-def _within_memory(task: Task) -> Task:
-    """The task with the micro-batch that is left after running out of memory."""
-    limit = task.run.launch_folder / "micro-batch"
-    return (
-        replace(task, placement=replace(task.placement, micro_batch=int(limit.read_text()))) if limit.exists() else task
-    )
+        pack = best_pack(task.pack, task.spec.transform)
+        if scratch := own_scratch(task.site):
+            pack = stage(pack, scratch, lambda: pulse.beat(slow=True))
+        if task.run.micro_batch_limit.exists():
+            task = replace(
+                task, placement=replace(task.placement, micro_batch=int(task.run.micro_batch_limit.read_text()))
+            )
+        print(train(replace(task, pack=pack), world, pulse, launch))
 
 
 if __name__ == "__main__":

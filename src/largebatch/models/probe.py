@@ -37,7 +37,7 @@ def traits_of(spec: RunSpec, header: Header) -> Traits:
     for count, channels_last in itertools.product(sorted({channels, 3}) if spec.own_model else [3], (True, False)):
         try:
             return probe(spec, len(header.classes), Form(count, channels_last))
-        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
+        except (RuntimeError, ValueError, IndexError, AssertionError, TypeError) as error:
             if not channels_last:
                 failures.append(f"{count} x {transform.image_size} x {transform.image_size}: {error}")
     raise UserError(
@@ -48,16 +48,31 @@ def traits_of(spec: RunSpec, header: Header) -> Traits:
 def probe(spec: RunSpec, classes: int, form: Form) -> Traits:
     """Many groups may share a pass only if a group's output is the same wherever it stands in it."""
     alone = _Trial(spec, classes, replace(form, one_group=True))
-    footprint, unused = alone.measure()
+    footprint, unused, reentrant = alone.measure()
+    alone.require_steady_evaluation()
     try:
         independent = _Trial(spec, classes, form).groups_are_independent()
     except RuntimeError:  # such as a dropout whose input is not a whole number of elements per image
         independent = False
-    return Traits(replace(form, one_group=not independent), footprint, unused or not independent)
+    # A model that draws may skip layers. DDP's search for their parameters breaks on a reentrant checkpoint.
+    return Traits(replace(form, one_group=not independent), footprint, unused or not (independent or reentrant))
 
 
 def _generator_states() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()))
+
+
+def _has_reentrant_checkpoint(output: Tensor) -> bool:
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any(node.name() == "CheckpointFunctionBackward" for node in seen)
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, rtol=0, atol=1e-4 * float(one.nan_to_num().abs().max()), equal_nan=True)
 
 
 class _Trial:
@@ -90,8 +105,8 @@ class _Trial:
             )
         return logits
 
-    def measure(self) -> tuple[Footprint, bool]:
-        """The model's size, and whether some of its parameters get no gradient."""
+    def measure(self) -> tuple[Footprint, bool, bool]:
+        """The model's size, whether some parameters get no gradient, and whether it has a reentrant checkpoint."""
         network = self.model.network
         if not any(parameter.requires_grad for parameter in network.parameters()):
             raise UserError(f"model: {self.spec.model} has no parameter to train")
@@ -119,7 +134,8 @@ class _Trial:
             sum(saved.values()) // 4 // self.group + 1,
             3 * self._forward_flops(),
         )
-        return footprint, any(each.requires_grad and each.grad is None for each in network.parameters())
+        unused = any(each.requires_grad and each.grad is None for each in network.parameters())
+        return footprint, unused, _has_reentrant_checkpoint(logits)
 
     def _forward_flops(self) -> int:
         """Of the convolution and dense modules, per image."""
@@ -133,6 +149,16 @@ class _Trial:
             self.forward(0)
         return int(sum(counts)) // self.group
 
+    @torch.no_grad()
+    def require_steady_evaluation(self) -> None:
+        self.model.network.eval()
+        if not _agree(self.forward(0, 1)[: self.group], self.forward(2, 0)[self.group :]):
+            raise UserError(
+                f"model: in evaluation, {self.spec.model} gives one image different outputs, so its score would "
+                "depend on the micro-batch. Look for F.dropout without training=self.training, or BN with "
+                "track_running_stats=False."
+            )
+
     def groups_are_independent(self) -> bool:
         states = _generator_states()
         first = self.forward(0, 1)
@@ -141,5 +167,4 @@ class _Trial:
         if states != _generator_states() or masks != self.model.context.masks_drawn:  # drew, or recomputed a mask
             return False
         with torch.no_grad():
-            here, there = first[: self.group], self.forward(2, 0)[self.group :]
-            return bool((here - there).abs().max() <= 1e-4 * first.abs().max())
+            return _agree(first[: self.group], self.forward(2, 0)[self.group :])

@@ -34,7 +34,7 @@ def recipe(model: str, scale: Scale) -> RunSpec:
         epochs=90 if resnet else 100,
         augmentation="fixed-crop",
         mean_image=True,
-        std=(1 / 255 if model == "alexnet-caffe" else 256 / 255,),
+        std=(256 / 255,) if resnet else None,  # the AlexNets have Caffe's scales by default
         optimizer=SGD(lr=0.2 if resnet else 0.02, lr_in_buffer=True, weight_decay=1e-4 if resnet else 5e-4),
         schedule=Schedule(decay="poly", power=2),
     )

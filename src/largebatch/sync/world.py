@@ -39,6 +39,10 @@ class World:
             distributed.all_reduce(tensor)
         return tensor
 
+    def read_sum(self, tensor: Tensor) -> list[float]:
+        """It waits here, where the watchdog knows that a rank is waiting for the others."""
+        return self.sum(tensor).tolist()
+
     def average(self, tensors: list[Tensor]) -> None:
         if self.connected and tensors:
             mean = self.sum(torch.cat(tensors)) / self.size

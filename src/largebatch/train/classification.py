@@ -30,7 +30,9 @@ class Classification(nn.Module):
     @torch.no_grad()
     def score(self, batch: Batch) -> Tensor:
         """Sums over the batch, in float64: images, loss, top-1 errors, top-5 errors."""
-        logits = self.logits(batch.canvases, None)
+        # A model that calls `squeeze` fails on a single image.
+        canvases = batch.canvases.expand(2, -1, -1, -1) if len(batch.labels) == 1 else batch.canvases
+        logits = self.logits(canvases, None)[: len(batch.labels)]
         hits = logits.topk(min(5, logits.shape[1])).indices == batch.labels[:, None]
         hits &= logits.isfinite().all(1, keepdim=True)
         losses = nn.functional.cross_entropy(logits, batch.labels, reduction="none").double()

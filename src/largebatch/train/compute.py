@@ -1,11 +1,13 @@
 """The worker's choices for its device: number type, micro-batch, compilation and loader workers."""
 
+import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from largebatch.data.images import canvas_side
 from largebatch.models.probe import Traits
 from largebatch.placement import Placement, check_group_fits
 from largebatch.process import keep_freed_memory
@@ -13,6 +15,8 @@ from largebatch.spec import RunSpec
 
 # Activations in one forward pass: what a CPU keeps near its cache, and beyond which a GPU gains nothing.
 PASS_ACTIVATIONS = {"cpu": 3_000_000, "cuda": 8_000_000_000}
+PASS_PIXEL_BYTES = 128 << 20
+WORKER_BATCHES = 4  # in shared memory: two queued for training and two for validation
 THREAD_ACTIVATIONS = 1_000_000  # in a pass, to make a further CPU thread worth its barriers
 USABLE_MEMORY = 0.8
 # A GPU's rough eager speed, which decides only whether a run lasts long enough to repay its compilation.
@@ -54,7 +58,9 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.de
     share = -(-spec.groups // placement.ranks) * spec.group
     fixed = footprint.bytes_needed(0, width)
     fitting = int(USABLE_MEMORY * memory - fixed) // (footprint.bytes_needed(1, width) - fixed)
-    images = placement.micro_batch or min(PASS_ACTIVATIONS[device.type] // footprint.activations, fitting)
+    canvas_bytes = 3 * canvas_side(spec.transform) ** 2
+    useful = min(PASS_ACTIVATIONS[device.type] // footprint.activations, PASS_PIXEL_BYTES // canvas_bytes)
+    images = placement.micro_batch or min(useful, fitting)
     micro_batch = spec.group if traits.form.one_group else max(1, min(images, share) // spec.group) * spec.group
 
     step_s = max(share * footprint.activations / GPU_ACTIVATIONS_PER_S, GPU_PASS_S * share / micro_batch)
@@ -63,6 +69,12 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.de
     workers = placement.loader_workers
     if workers is None:  # on a CPU, training needs the cores more than loading does
         workers = min(placement.cores_per_rank - 1, 32) if cuda else placement.cores_per_rank // 16
+        room = shutil.disk_usage("/dev/shm").free // (
+            placement.ranks_per_node * WORKER_BATCHES * micro_batch * canvas_bytes
+        )
+        if room < workers:
+            warnings.warn(f"/dev/shm has room for only {room} of {workers} loader workers", stacklevel=1)
+            workers = room
     # Compiled code would draw other random numbers than eager code.
     compiled = wanted and not traits.form.one_group and can_compile(device)
     threads = (

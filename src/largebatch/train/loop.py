@@ -45,6 +45,7 @@ def train(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any] | No
         with suppress(OSError):  # the disk may be the cause
             loop.attempt.end("failed")
         raise
+    pulse.beat(slow=True)
     loop.attempt.end(outcome)
     if world.leader and outcome in ("finished", "diverged"):
         loop.write_result(outcome)
@@ -153,6 +154,7 @@ class Loop:
             self._flush(durable=True)  # a checkpoint must never be ahead of the logs
             checkpoint.save(self.task.run, state)
             self.attempt.still_running()
+        self.trainer.world.gather(None)  # the others wait here, where the watchdog allows for a slow disk
         ended = time.monotonic()
         self.checkpoint_due = ended + min(max(100 * (ended - started), CHECKPOINT_S[0]), CHECKPOINT_S[1])
 

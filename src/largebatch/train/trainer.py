@@ -50,7 +50,7 @@ class Trainer:
         finish = Finish(spec.transform, task.pack, form.channels, form.channels_last)
         self.objective = Classification(model, finish, compute.autocast_type).to(world.device, compute.weight_type)
         self.network = model.network
-        self.statistics = RunningStatistics(model.norm_layers, spec, world.size)
+        self.statistics = RunningStatistics(model.norm_layers, spec, world.size, may_skip=form.one_group)
         self.optimizer = Optimizer(spec.optimizer, self.network)
         self.loss_scale = LossScale(world.device) if compute.autocast_type == torch.float16 else None
         if compute.compile:
@@ -116,6 +116,8 @@ class Trainer:
         self.optimizer.clear_gradients()
         self.steps_done += 1
         self._steps_here += 1
+        if self.statistics.may_skip:
+            self._combine_statistics()
         if skip is not None:
             totals[2] = skip
         return totals
@@ -144,7 +146,7 @@ class Trainer:
             self.pulse.beat()
             totals += self.objective.score(batch)
         self.network.train()
-        count, loss, top1, top5 = self.world.sum(totals).tolist()
+        count, loss, top1, top5 = self.world.read_sum(totals)
         return {
             "val_loss": loss / count,
             "val_top1_error": 100 * top1 / count,

@@ -127,7 +127,7 @@ def text_lines(file: File) -> list[str]:
 
 
 def matlab_variables(file: File) -> dict[str, Any]:
-    from scipy.io import loadmat  # type: ignore[import-untyped]
+    from scipy.io import loadmat
 
     return dict(loadmat(io.BytesIO(file.read()), squeeze_me=True))
 
