@@ -40,7 +40,7 @@ def main() -> None:
         weights = Path(hf_hub_download(f"timm/{arguments.weights}", "model.safetensors"))
         resize = int(side / config["crop_pct"])
         score = evaluate.evaluate(evaluate.of_file(weights, folder / "pack", settings, resize, folder / "classes.txt"))
-    agreed = sum(ours == other for (_, ours, _), other in zip(score.predictions, theirs, strict=True))
+    agreed = sum(ours == other for (*_, ours, _), other in zip(score.predictions, theirs, strict=True))
     errors = sum(path.parent.name != other for path, other in zip(paths, theirs, strict=True))
     print(f"{agreed} of {len(paths)} predictions agree")
     print(f"top-1 error: largebatch {score.top1_error:.2f}%, timm {100 * errors / len(paths):.2f}%")

@@ -10,6 +10,7 @@ from torchvision import models, transforms
 
 from largebatch.catalogue import IMAGENET_MEAN, IMAGENET_STD
 from largebatch.cli import main
+from largebatch.data.decoded import decoded_path
 from largebatch.data.prepare import prepare
 from largebatch.errors import UserError
 from largebatch.measure import evaluate
@@ -56,6 +57,7 @@ def test_a_run_reproduces_its_logged_score(run, command):
     names = ["val_count", "val_loss", "val_top1_error", "val_top5_error"]
     expected = [float(logged[name]) for name in names]
     assert [score.count, score.loss, score.top1_error, score.top5_error] == pytest.approx(expected, abs=1e-10)
+    assert all(f"/{true}/" in image for image, true, *_ in score.predictions)
     printed = command("evaluate", run.id, "--results", run.path.parents[1])
     assert printed.count(f"top-1 error {expected[2]:.2f}%") == 2
 
@@ -106,6 +108,13 @@ def test_outside_weights_score_as_in_plain_torchvision(photo_folder, photo_pack,
     score = evaluate.evaluate(evaluate.of_file(tmp_path / "w.pt", photo_pack, settings, 40, None))
     assert score.loss == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-4)
     assert [chance for *_, chance in score.predictions] == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-4)
+
+
+def test_a_decoded_copy_is_refused_for_other_transforms(run, photo_pack, command, tmp_path):
+    pack = shutil.copytree(photo_pack, tmp_path / "pack")
+    command("prepare", pack, "--decoded")
+    assert "resized for fixed-crop" in command("evaluate", run.path, decoded_path(pack))
+    assert "Name the original pack" in command("bench", "loader", decoded_path(pack))
 
 
 def test_exported_weights_are_the_checkpoints(run, command, tmp_path):

@@ -11,6 +11,7 @@ from typer import Argument, Option, Typer
 from largebatch.api import Options
 from largebatch.cli import display
 from largebatch.cli.options import app, command, site
+from largebatch.data.decoded import offer
 from largebatch.data.header import read_header
 from largebatch.errors import UserError
 from largebatch.spec import RunSpec
@@ -134,29 +135,28 @@ def weights(
 @bench.command()
 def loader(
     pack: Annotated[Path, Argument(help="A pack of photographs.")],
-    augmentation: Annotated[
-        PhotoAugmentation | None, Option(help="By default, fixed-crop for a decoded pack and else resized-crop.")
-    ] = None,
+    augmentation: PhotoAugmentation = PhotoAugmentation.resized_crop,
     interpolation: Interpolation = Interpolation.bilinear,
-    original: Annotated[
-        Path | None, Option(metavar="PACK", help="For a decoded pack: the JPEGs that the stock pipeline should read.")
-    ] = None,
     images: Annotated[int, Option(min=1, metavar="N", help="Images per pipeline and round.")] = 512,
     rounds: Annotated[int, Option(min=1, metavar="N", help="Turns that each pipeline takes.")] = 3,
 ) -> None:
     """Print images per CPU-second beside the stock pipeline's, and the cores that a GPU needs."""
-    decoded = read_header(pack).decoded
-    chosen = augmentation or (PhotoAugmentation.fixed_crop if decoded else PhotoAugmentation.resized_crop)
+    if read_header(pack).decoded:
+        raise UserError(
+            f"{pack} holds decoded pixels, and the stock pipeline reads image files. Name the original pack; with "
+            "--augmentation fixed-crop its decoded copy is timed."
+        )
 
     from largebatch.data.images import DECODER
     from largebatch.measure import loading
 
-    rates = loading.against_stock(pack, original, loading.recipe(chosen.value, interpolation.value), images, rounds)
+    spec = loading.recipe(augmentation.value, interpolation.value)
+    rates = loading.against_stock(pack, spec, images, rounds)
     lines = [["", *rates], ["images per CPU-second", *(f"{rate.median:,.0f}" for rate in rates.values())]]
     for gpu, wanted in loading.GPU_RATES.items():
         cores = (str(math.ceil(wanted / rate.median)) for rate in rates.values())
         lines.append([f"cores for {wanted:,.0f} images/s: {gpu}", *cores])
-    print(f"{chosen.value}, {interpolation.value}; {DECODER}\n{display.columns(lines)}")
+    print(f"{augmentation.value}, {interpolation.value}; {DECODER}\n{display.columns(lines)}")
     print(f"largebatch loads {rates[loading.OURS].median / rates[loading.STOCK].median:.1f} times as fast.")
-    if decoded and not original:
-        print("The stock pipeline read decoded pixels too; --original PACK gives it the JPEGs.")
+    if hint := offer(pack, spec.transform):
+        print(hint)

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from largebatch.data.decoded import best_pack
 from largebatch.data.finish import Finish
 from largebatch.data.header import read_header
 from largebatch.data.loader import Canvases, Loader, evaluation_orders
-from largebatch.data.pack import Split
+from largebatch.data.pack import Split, source_names
 from largebatch.errors import UserError
 from largebatch.files import write_text
 from largebatch.measure.weights import read_weights
@@ -55,12 +56,12 @@ class Score:
     loss: float
     top1_error: float  # in percent
     top5_error: float
-    predictions: list[tuple[str, str, float]]  # per image: its class, the likeliest class, and its probability
+    predictions: list[tuple[str, str, str, float]]  # image, its class, the likeliest class, that one's probability
 
     def write_predictions(self, path: Path) -> None:
         text = io.StringIO()
-        rows = [(index, true, best, f"{chance:.6g}") for index, (true, best, chance) in enumerate(self.predictions)]
-        csv.writer(text, lineterminator="\n").writerows([("index", "class", "predicted", "probability"), *rows])
+        rows = [(*names, f"{chance:.6g}") for *names, chance in self.predictions]
+        csv.writer(text, lineterminator="\n").writerows([("image", "class", "predicted", "probability"), *rows])
         write_text(path, text.getvalue())
 
 
@@ -153,7 +154,7 @@ def evaluate(
     group = min(subject.spec.group, GROUP)  # training's groups may be too large for this device
     spec = subject.spec.replace(batch=group * GROUP, ghost_batch=group)
     limit = {"train": spec.train_images, "val": spec.val_images}[split_name] if subject.own_data else None
-    split = Split(subject.pack, split_name, limit)
+    split = Split(best_pack(subject.pack, spec.transform), split_name, limit)
     _check_not_squashed(split, spec.transform, subject.pack)
     classes = subject.classes or split.header.classes
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -182,8 +183,9 @@ def evaluate(
         progress(done := done + len(batch.labels), len(split))
     count, loss, top1, top5 = totals.tolist()
     chances, predicted = (torch.cat(column).tolist() for column in zip(*best, strict=True))
+    names = list(source_names(subject.pack, split_name))
     predictions = [
-        (split.header.classes[label], classes[output], chance)
-        for label, output, chance in zip(split.labels.tolist(), predicted, chances, strict=True)
+        (names[at * len(names) // len(split)], split.header.classes[label], classes[predicted[at]], chances[at])
+        for at, label in enumerate(split.labels.tolist())
     ]
     return Score(round(count), loss / count, 100 * top1 / count, 100 * top5 / count, predictions)

@@ -16,6 +16,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from largebatch.catalogue import IMAGENET_MEAN, IMAGENET_STD
+from largebatch.data.decoded import best_pack
 from largebatch.data.loader import Canvases, Loader, training_orders
 from largebatch.data.pack import Split
 from largebatch.errors import UserError
@@ -81,9 +82,8 @@ class _Files(Dataset[tuple[Any, int]]):
         return len(self.split)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        split = self.split
-        image = split.image(index) if split.header.decoded else Image.open(io.BytesIO(split.stored(index)))
-        return self.transform(image.convert("RGB")), int(split.labels[index])
+        image = Image.open(io.BytesIO(self.split.stored(index))).convert("RGB")
+        return self.transform(image), int(self.split.labels[index])
 
 
 def pillow_pipeline(
@@ -155,9 +155,7 @@ def compare(pipelines: Mapping[str, Pipeline], images: int, rounds: int) -> dict
     return {name: Rate([turn[name] for turn in turns]) for name in timed}
 
 
-def against_stock(pack: Path, original: Path | None, spec: RunSpec, images: int, rounds: int) -> dict[str, Rate]:
-    """The stock pipeline reads `original` if it is given, and else the same pack."""
-    split, files = Split(pack, "train"), Split(original or pack, "train")
-    if files.header.fingerprint != split.header.fingerprint:
-        raise UserError(f"{original} and {pack} were made from different images")
+def against_stock(pack: Path, spec: RunSpec, images: int, rounds: int) -> dict[str, Rate]:
+    """We read what a run would: the pack's decoded copy if that serves. The stock pipeline reads the pack."""
+    split, files = Split(best_pack(pack, spec.transform), "train"), Split(pack, "train")
     return compare({OURS: lambda: ours(split, spec), STOCK: lambda: stock(files, spec)}, images, rounds)
