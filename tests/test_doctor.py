@@ -154,7 +154,5 @@ def test_a_local_profile_is_checked_directly(tmp_path):
 
 
 def test_the_login_node_needs_no_torch():
-    modules = (
-        "largebatch.cli, largebatch.launch.doctor, largebatch.launch.doctor_init, partitions, largebatch.sync.nccl_log"
-    )
+    modules = "largebatch.cli, largebatch.launch.doctor, largebatch.launch.doctor_init, largebatch.sync.nccl_log"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

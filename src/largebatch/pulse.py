@@ -1,18 +1,25 @@
 """Memory that a rank shares with its watchdog: signs of life one way, a request to stop the other."""
 
 import mmap
+from enum import IntEnum
 
-_BEATS, _SLOW, _STOP = range(3)
+_BEATS, _PHASE, _STOP = range(3)
+
+
+class Phase(IntEnum):
+    """What a rank is about to do, which decides how long it may stay silent."""
+
+    STARTING = 0  # or compiling, or saving
+    MEETING = 1  # the other ranks
+    STEPPING = 2
 
 
 class Pulse:
     def __init__(self) -> None:
         self._cells = memoryview(mmap.mmap(-1, 24)).cast("q")
-        self._cells[_SLOW] = True
 
-    def beat(self, slow: bool = False) -> None:
-        """`slow` warns that the next beat may take as long as a start-up."""
-        self._cells[_SLOW] = slow
+    def beat(self, phase: Phase = Phase.STEPPING) -> None:
+        self._cells[_PHASE] = phase
         self._cells[_BEATS] += 1
 
     @property
@@ -20,8 +27,8 @@ class Pulse:
         return self._cells[_BEATS]
 
     @property
-    def slow(self) -> bool:
-        return bool(self._cells[_SLOW])
+    def phase(self) -> Phase:
+        return Phase(self._cells[_PHASE])
 
     def request_stop(self) -> None:
         self._cells[_STOP] = True

@@ -1,6 +1,7 @@
 """Each fault, on a real scheduler, ends with the weights of an unbroken run or with its true cause."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -8,6 +9,8 @@ import time
 import pytest
 from site_support import attempts, cluster, queue, rank_process, slurm
 from support import assert_same_run, wait_until
+
+from largebatch.launch.watchdog import log_path
 
 pytestmark = pytest.mark.slurm
 
@@ -59,6 +62,16 @@ def test_node_crash(grid, unbroken, requeue, rank):
     (run,) = grid.wait()
     assert_same_run(run, unbroken)
     assert node not in attempts(run)[-1]["hosts"] and attempts(run)[-1]["first_step"] > 0
+
+
+def test_a_node_that_reboots_while_the_ranks_start(grid, unbroken):
+    """It is back before SLURM misses it, so the job must notice by itself."""
+    grid.site(stall_timeout_s=10, environment={}).submit()
+    wait_until(lambda: rank_process(grid.run, 1))
+    (node,) = re.findall(r"rank 1 of 2 on (\w+)", wait_until(lambda: log_path(grid.run, 1).read_text()))
+    cluster("crash", node)
+    cluster("boot", node)
+    assert_same_run(*grid.wait(), unbroken)
 
 
 def test_a_killed_rank(grid, unbroken):

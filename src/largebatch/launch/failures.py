@@ -1,6 +1,7 @@
 """Why ranks failed, and which failure came first. One rank's failure makes all the others fail too."""
 
 import errno
+import os
 import re
 import socket
 import time
@@ -34,7 +35,8 @@ class Failure:
         return self.message if self.rank is None else f"rank {self.rank} on {self.host}: {self.message}"
 
     def record(self, run: Run) -> None:
-        write_json(run.launch_folder / f"failure-{'job' if self.rank is None else self.rank}.json", asdict(self))
+        job = os.environ.get("SLURM_JOB_ID", "local")  # by which job.sh tells its own ranks' failures
+        write_json(run.launch_folder / f"failure-{job}-{self.rank}.json", asdict(self))
 
 
 def from_exception(error: BaseException, rank: int) -> Failure:

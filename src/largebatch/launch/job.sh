@@ -62,7 +62,7 @@ hand_over() {
 end_if_stuck() {
     local folder=$batch/../../runs/$run overdue=0
     while kill -0 "$1" 2>/dev/null; do
-        if compgen -G "$(printf %q "$folder")/launch/failure-*" >/dev/null || [ -e "$folder/result.json" ]; then
+        if compgen -G "$(printf %q "$folder")/launch/failure-$SLURM_JOB_ID-*" >/dev/null || [ -e "$folder/result.json" ]; then
             ((++overdue <= 15)) || kill -KILL "$1"
         fi
         sleep 2

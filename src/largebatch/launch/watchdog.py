@@ -14,19 +14,27 @@ from typing import NoReturn
 
 from largebatch.launch.failures import Failure
 from largebatch.process import die_with_parent
-from largebatch.pulse import Pulse
+from largebatch.profile import Site
+from largebatch.pulse import Phase, Pulse
 from largebatch.store import Run
 from largebatch.task import Task
 
 FAILED, BUSY = 1, 3  # exit statuses
 STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 POLL_S = 0.02
+MIN_MEETING_S = 60.0
 PEER_GRACE_S = 3.0  # for the rank that is to blame to say so, before this one's exit ends the job
 _WAITING_FOR_PEERS = re.compile(r"torch/(distributed/|autograd/|cuda/|nn/parallel/)|largebatch/sync/")
 
 
 def log_path(run: Run, rank: int) -> Path:
     return run.launch_folder / f"rank-{rank}.log"
+
+
+def patience_s(site: Site, phase: Phase) -> float:
+    if phase == Phase.MEETING:  # nodes load torch at different speeds
+        return max(site.stall_timeout_s, MIN_MEETING_S)
+    return site.startup_timeout_s if phase == Phase.STARTING else site.stall_timeout_s
 
 
 def supervise(task: Task, rank: int, work: Callable[[Pulse], int]) -> int:
@@ -46,7 +54,7 @@ def supervise(task: Task, rank: int, work: Callable[[Pulse], int]) -> int:
         time.sleep(POLL_S)
         # Polls are counted, not the clock, so the time for which SLURM suspends a job is not held against it.
         beats, silent_s = pulse.beats, silent_s + POLL_S if pulse.beats == beats else 0.0
-        if silent_s > (task.site.startup_timeout_s if pulse.slow else task.site.stall_timeout_s):
+        if silent_s > patience_s(task.site, pulse.phase):
             failure = _diagnose_stall(task.run, rank, child, stack_reader, silent_s)
             failure.record(task.run)
             time.sleep(PEER_GRACE_S)

@@ -12,13 +12,12 @@ from pathlib import Path
 
 from largebatch.data.decoded import best_pack
 from largebatch.data.staging import stage
-from largebatch.errors import UserError
 from largebatch.launch import failures
 from largebatch.launch.rank_setup import device_for, join_ranks, own_scratch, set_environment
 from largebatch.launch.seat import Seat, slurm_seat
-from largebatch.launch.watchdog import BUSY, FAILED, supervise
+from largebatch.launch.watchdog import BUSY, FAILED, patience_s, supervise
 from largebatch.locks import Busy
-from largebatch.pulse import Pulse
+from largebatch.pulse import Phase, Pulse
 from largebatch.store import read_rows
 from largebatch.task import Task
 
@@ -49,7 +48,7 @@ def _report_failure(task: Task, seat: Seat, pulse: Pulse) -> int:
 
 def _become_writer(task: Task, held: ExitStack) -> bool:
     """False if another process is advancing the run. A lock that a dead node left behind is waited out."""
-    run, deadline = task.run, time.monotonic() + task.site.startup_timeout_s / 2
+    run, deadline = task.run, time.monotonic() + patience_s(task.site, Phase.MEETING) / 2
     logged = len(read_rows(run.steps_csv))
     while time.monotonic() < deadline:
         try:
@@ -59,7 +58,7 @@ def _become_writer(task: Task, held: ExitStack) -> bool:
                 return False
         else:
             return True
-    raise UserError(f"a process that makes no progress holds {run.path / '.lock'}. End it, or delete that file.")
+    raise TimeoutError(f"a process that makes no progress holds {run.path / '.lock'}. End it, or delete that file.")
 
 
 def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
@@ -73,11 +72,13 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
     world = World(seat.rank, seat.ranks, device_for(task.placement, seat))
     launch: dict[str, object] = {"job_id": seat.job_id, "nodes": seat.nodes, "transport": None}
     if seat.ranks > 1:
+        pulse.beat(Phase.MEETING)
         launch |= join_ranks(world, seat, task.run.launch_folder, task.site)
+        pulse.beat(Phase.STARTING)
     if not world.gather(task.settled)[0]:  # rank 0 holds the lock, so its view is final
         pack = best_pack(task.pack, task.spec.transform)
         if scratch := own_scratch(task.site):
-            pack = stage(pack, scratch, lambda: pulse.beat(slow=True))
+            pack = stage(pack, scratch, lambda: pulse.beat(Phase.STARTING))
         if task.run.micro_batch_limit.exists():
             task = replace(
                 task, placement=replace(task.placement, micro_batch=int(task.run.micro_batch_limit.read_text()))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from largebatch.pulse import Pulse
+from largebatch.pulse import Phase, Pulse
 from largebatch.store import read_rows
 from largebatch.sync.world import World
 from largebatch.task import Task
@@ -45,7 +45,7 @@ def train(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any] | No
         with suppress(OSError):  # the disk may be the cause
             loop.attempt.end("failed")
         raise
-    pulse.beat(slow=True)
+    pulse.beat(Phase.STARTING)
     loop.attempt.end(outcome)
     if world.leader and outcome in ("finished", "diverged"):
         loop.write_result(outcome)
@@ -148,7 +148,7 @@ class Loop:
 
     def _save(self) -> None:
         started = time.monotonic()
-        self.trainer.pulse.beat(slow=True)
+        self.trainer.pulse.beat(Phase.STARTING)
         state = self.trainer.state_dict() | {"epoch_totals": asdict(self.epoch)}
         if self.leader and self.trainer.weights_are_finite():  # else the last good checkpoint stays
             self._flush(durable=True)  # a checkpoint must never be ahead of the logs

@@ -20,7 +20,7 @@ from largebatch.models.running import RunningStatistics
 from largebatch.optim.loss_scale import LossScale
 from largebatch.optim.optimizer import Optimizer
 from largebatch.placement import passes, split_evenly
-from largebatch.pulse import Pulse
+from largebatch.pulse import Phase, Pulse
 from largebatch.schedule import learning_rate
 from largebatch.sync.world import World
 from largebatch.task import Task
@@ -99,7 +99,7 @@ class Trainer:
             weight = weight * self.loss_scale.scale
         totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)
         for part in self.passes:
-            self.pulse.beat(slow=self._steps_here < WARM_STEPS)
+            self.pulse.beat(Phase.STARTING if self._steps_here < WARM_STEPS else Phase.STEPPING)
             batch = self._next_batch()
             if self.traits.form.one_group:
                 seed_generators(self._group_seed(part.start))
