@@ -1,7 +1,7 @@
 """A rank's step and evaluation against a plain torch loop."""
 
 import copy
-from types import SimpleNamespace
+import shutil
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from largebatch.catalogue import Footprint
 from largebatch.data.loader import Canvases, evaluation_orders, training_orders
 from largebatch.data.pack import Split
+from largebatch.data.prepare import prepare
 from largebatch.errors import UserError
 from largebatch.models.build import Form
 from largebatch.models.probe import Traits
@@ -70,6 +71,19 @@ def test_a_last_validation_batch_of_one_image_survives_squeeze(photo_pack):
     )
 
 
+def test_imagenet_5k_is_scored_among_the_classes_of_its_validation_split(photo_folder, tmp_path):
+    source = shutil.copytree(photo_folder, tmp_path / "source")
+    for number in range(1, 7):
+        shutil.rmtree(source / "val" / f"class{number}")
+    prepare(source, tmp_path / "pack")
+    errors = []
+    for name in ("imagenet-5k", "photos"):
+        trainer = make_trainer(make_spec(data=name), tmp_path / "pack")
+        trainer.network.fc.bias.data[3] = 100
+        errors.append(trainer.evaluate()["val_top1_error"])
+    assert errors == [0, 100]
+
+
 def test_scaled_fp16_follows_float32(photo_pack, monkeypatch):
     spec = make_spec(precision="mixed")
     exact = make_trainer(spec, photo_pack)
@@ -98,10 +112,9 @@ def test_the_number_type_follows_the_gpu(precision, capability, expected):
     assert compute.autocast_type(precision, capability) == expected
 
 
-def choose_on_gpu(monkeypatch, gigabytes, steps, shared_memory=1 << 36, **changes):
+def choose_on_gpu(monkeypatch, gigabytes, steps, **changes):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes << 30,) * 2)
-    monkeypatch.setattr(compute.shutil, "disk_usage", lambda path: SimpleNamespace(free=shared_memory))
     monkeypatch.setattr(compute, "can_compile", lambda device: True)
     spec = make_spec(precision="mixed", batch=8192, **{"ghost_batch": 32} | changes)
     traits = Traits(Form(3), Footprint(25_557_032, 21_500_000, 1))
@@ -112,8 +125,6 @@ def test_a_gpu_gets_many_groups_per_pass_and_compiles_only_long_runs(monkeypatch
     large, small = choose_on_gpu(monkeypatch, 80, 14_000), choose_on_gpu(monkeypatch, 11, 2)
     assert large.micro_batch >= 256 and large.compile and large.loader_workers == 15
     assert 64 <= small.micro_batch <= 160 and not small.compile
-    with pytest.warns(UserWarning, match="/dev/shm"):
-        assert choose_on_gpu(monkeypatch, 80, 2, shared_memory=64 << 20, image_size=224).loader_workers == 0
     with pytest.raises(UserError, match=r"needs about 55\.\d GiB"):
         choose_on_gpu(monkeypatch, 11, 2, ghost_batch=1024)
 

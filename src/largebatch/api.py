@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from largebatch import catalogue
 from largebatch.data.header import read_header
 from largebatch.errors import UserError, unknown
 from largebatch.launch.join import run_in_seat
@@ -187,7 +186,7 @@ def join(path: Path, options: Options, guards: Guards, seat: Seat) -> list[RunSt
 
 
 def _is_costly(spec: RunSpec) -> bool:
-    counts = catalogue.DATA_SETS.get(spec.data, catalogue.DataSet()).counts
+    counts = spec.data_set.counts
     return counts is not None and counts[0] > 1_000_000
 
 

@@ -172,6 +172,10 @@ class RunSpec(Section):
         return catalogue.NETWORKS.get(self.model)
 
     @property
+    def data_set(self) -> catalogue.DataSet:
+        return catalogue.DATA_SETS.get(self.data, catalogue.DataSet())
+
+    @property
     def own_model(self) -> bool:
         return ":" in self.model
 
@@ -192,7 +196,7 @@ class RunSpec(Section):
 
     @property
     def transform(self) -> Transform:
-        return self.transform_for(catalogue.DATA_SETS.get(self.data, catalogue.DataSet()))
+        return self.transform_for(self.data_set)
 
     def transform_for(self, data: catalogue.DataSet) -> Transform:
         augmentation = self.augmentation or data.augmentation

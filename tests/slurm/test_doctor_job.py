@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
+from dataclasses import replace
 
 import pytest
 from site_support import Grid, queue, slurm
 from support import cli, processes_mentioning, wait_until
 
-from largebatch.data.header import Header
+from largebatch.data.header import read_header
 from largebatch.profile import load_profile
 
 pytestmark = pytest.mark.slurm
@@ -52,8 +54,11 @@ def test_ranks_that_cannot_connect(site):
     assert "GLOO_SOCKET_IFNAME" in output and output.endswith("these checks failed: network\n")
 
 
-def test_a_check_that_hangs_is_ended_and_named(site, tmp_path):
-    Header("abc", ["one"], {"train": 1, "val": 1}, {}, 3, None, False).write(tmp_path / "pack")
+def test_a_check_that_hangs_is_ended_and_named(site, tmp_path, photo_pack):
+    pack = shutil.copytree(photo_pack, tmp_path / "pack")
+    header = read_header(pack)
+    replace(header, file_bytes=header.file_bytes | {"train": 0}).write(pack)
+    (pack / "train.arrow").unlink()
     os.mkfifo(tmp_path / "pack" / "train.arrow")  # opening it blocks, as a dead file server would
     output = site(data={"stuck": str(tmp_path / "pack")}).command("doctor", "--timeout", 2, ok=False)
     assert "took over 2 s" in output and output.endswith("these checks failed: data\n")

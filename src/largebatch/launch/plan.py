@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from largebatch import catalogue
 from largebatch.catalogue import Footprint
 from largebatch.data.header import Header, read_header
 from largebatch.errors import UserError
@@ -44,7 +43,7 @@ class PlannedRun:
     @property
     def steps_per_epoch(self) -> int | None:
         spec = self.task.spec
-        published = catalogue.DATA_SETS.get(spec.data, catalogue.DataSet()).counts
+        published = spec.data_set.counts
         images = self.data.train_images if self.data else published and published[0]
         return min(images, spec.train_images or images) // spec.batch if images else None
 

@@ -19,9 +19,9 @@ from largebatch.data.header import read_header
 from largebatch.data.loader import Canvases, Loader, evaluation_orders
 from largebatch.data.pack import Split
 from largebatch.errors import UserError
-from largebatch.files import write_text
+from largebatch.files import csv_text, write_text
 from largebatch.measure.weights import read_weights
-from largebatch.models.build import Model, build_model, logits_of
+from largebatch.models.build import Model, build_model
 from largebatch.models.probe import traits_of
 from largebatch.placement import Placement
 from largebatch.profile import usable_cores
@@ -59,7 +59,10 @@ class Score:
 
     def write_predictions(self, path: Path) -> None:
         text = io.StringIO()
-        rows = [(index, true, best, f"{chance:.6g}") for index, (true, best, chance) in enumerate(self.predictions)]
+        rows = [
+            (index, csv_text(true), csv_text(best), f"{chance:.6g}")
+            for index, (true, best, chance) in enumerate(self.predictions)
+        ]
         csv.writer(text, lineterminator="\n").writerows([("index", "class", "predicted", "probability"), *rows])
         write_text(path, text.getvalue())
 
@@ -172,13 +175,17 @@ def evaluate(
     objective = Classification(model, finish, compute.autocast_type).to(device, compute.weight_type).eval()
     _load_into(model, subject, classes)  # after the change of type, so that float64 weights stay exact
 
+    if spec.data_set.scored_on_val_classes and subject.own_data and split_name == "val":
+        objective.score_only(torch.tensor(Split(subject.pack, "val").labels, device=device), len(classes))
+
     best = []
-    model.network.register_forward_hook(lambda _, __, output: best.append(logits_of(output).double().softmax(1).max(1)))
     orders = evaluation_orders(range(len(split)), compute.micro_batch)
     canvases = Canvases(split, spec.transform, subject.shorter_edge)
     totals, done = torch.zeros(4, dtype=torch.float64, device=device), 0
     for batch in Loader(canvases, lambda: orders, device, False, compute.loader_workers, may_hold=False):
-        totals += objective.score(batch._replace(labels=outputs[batch.labels]))
+        logits = objective.predict(batch.canvases)
+        totals += objective.score(logits, outputs[batch.labels])
+        best.append(logits.double().softmax(1).max(1))
         progress(done := done + len(batch.labels), len(split))
     count, loss, top1, top5 = totals.tolist()
     chances, predicted = (torch.cat(column).tolist() for column in zip(*best, strict=True))

@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from largebatch.errors import UserError
 from largebatch.files import read_json, write_text
-from largebatch.report import style
+from largebatch.report import style, tables
 from largebatch.store import Run, Store, read_rows
 
 # Points share a line only if they agree in all of these. A label shows the others only where lines differ in them.
@@ -184,6 +184,6 @@ def write_scaling(folders: Sequence[Path]) -> list[Path]:
         if not (store.root / "runs").is_dir():
             raise UserError(f"{store.root} holds no runs")
     table, data = arrange(measure(stores)), stores[0].root / "tables" / "scaling.csv"
-    write_text(data, table.to_csv(index=False, float_format="%.10g"))
+    write_text(data, tables.csv(table))
     with style.house_style():
         return [data, *style.save(scaling_figure(table), stores[0].root / "figures", "scaling")]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from largebatch.files import write_text
+from largebatch.files import csv_text, write_text
 from largebatch.report.scores import Score, Scores
 from largebatch.store import Store
 
@@ -114,12 +114,8 @@ def latex(scores: Scores) -> str:
 
 
 def csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def defuse(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-    return table.map(defuse).to_csv(index=False, float_format="%.6g", lineterminator="\n")
+    safe = table.map(lambda value: csv_text(value) if isinstance(value, str) else value)
+    return safe.to_csv(index=False, float_format="%.10g", lineterminator="\n")
 
 
 def write_table(scores: Scores, store: Store) -> list[Path]:

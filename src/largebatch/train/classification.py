@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from largebatch.data.finish import Finish
-from largebatch.data.loader import Batch
 from largebatch.models.build import Model, logits_of
 
 
@@ -15,6 +14,7 @@ class Classification(nn.Module):
         super().__init__()
         self.network, self.context, self.finish = model.network, model.context, finish
         self.autocast_type = autocast_type
+        self.unscored: Tensor | None = None
 
     def logits(self, canvases: Tensor, shifts: Tensor | None) -> Tensor:
         images = self.finish(canvases, shifts)
@@ -28,12 +28,19 @@ class Classification(nn.Module):
         return nn.functional.cross_entropy(logits, labels, reduction="sum"), (logits.argmax(1) != labels).sum()
 
     @torch.no_grad()
-    def score(self, batch: Batch) -> Tensor:
-        """Sums over the batch, in float64: images, loss, top-1 errors, top-5 errors."""
+    def predict(self, canvases: Tensor) -> Tensor:
+        """The logits in evaluation, where the classes that are not scored cannot win."""
         # A model that calls `squeeze` fails on a single image.
-        canvases = batch.canvases.expand(2, -1, -1, -1) if len(batch.labels) == 1 else batch.canvases
-        logits = self.logits(canvases, None)[: len(batch.labels)]
-        hits = logits.topk(min(5, logits.shape[1])).indices == batch.labels[:, None]
+        logits = self.logits(canvases.expand(2, -1, -1, -1) if len(canvases) == 1 else canvases, None)[: len(canvases)]
+        return logits if self.unscored is None else logits.masked_fill(self.unscored, torch.finfo(logits.dtype).min)
+
+    def score_only(self, labels: Tensor, classes: int) -> None:
+        self.unscored = torch.bincount(labels, minlength=classes) == 0
+
+    @staticmethod
+    def score(logits: Tensor, labels: Tensor) -> Tensor:
+        """Sums over the images, in float64: their number, loss, top-1 errors, top-5 errors."""
+        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         hits &= logits.isfinite().all(1, keepdim=True)
-        losses = nn.functional.cross_entropy(logits, batch.labels, reduction="none").double()
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none").double()
         return torch.stack([torch.ones_like(losses), losses, (~hits[:, 0]).double(), (~hits.any(1)).double()]).sum(1)

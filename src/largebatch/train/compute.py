@@ -1,6 +1,5 @@
 """The worker's choices for its device: number type, micro-batch, compilation and loader workers."""
 
-import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,7 @@ from largebatch.spec import RunSpec
 
 # Activations in one forward pass: what a CPU keeps near its cache, and beyond which a GPU gains nothing.
 PASS_ACTIVATIONS = {"cpu": 3_000_000, "cuda": 8_000_000_000}
-PASS_PIXEL_BYTES = 128 << 20
-WORKER_BATCHES = 4  # in shared memory: two queued for training and two for validation
+PASS_PIXEL_BYTES = 128 << 20  # each loader worker holds three passes
 THREAD_ACTIVATIONS = 1_000_000  # in a pass, to make a further CPU thread worth its barriers
 USABLE_MEMORY = 0.8
 # A GPU's rough eager speed, which decides only whether a run lasts long enough to repay its compilation.
@@ -69,12 +67,6 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, device: torch.de
     workers = placement.loader_workers
     if workers is None:  # on a CPU, training needs the cores more than loading does
         workers = min(placement.cores_per_rank - 1, 32) if cuda else placement.cores_per_rank // 16
-        room = shutil.disk_usage("/dev/shm").free // (
-            placement.ranks_per_node * WORKER_BATCHES * micro_batch * canvas_bytes
-        )
-        if room < workers:
-            warnings.warn(f"/dev/shm has room for only {room} of {workers} loader workers", stacklevel=1)
-            workers = room
     # Compiled code would draw other random numbers than eager code.
     compiled = wanted and not traits.form.one_group and can_compile(device)
     threads = (

@@ -49,6 +49,9 @@ class Trainer:
         model = build_model(spec, len(train.header.classes), form)
         finish = Finish(spec.transform, task.pack, form.channels, form.channels_last)
         self.objective = Classification(model, finish, compute.autocast_type).to(world.device, compute.weight_type)
+        if spec.data_set.scored_on_val_classes:
+            labels = torch.tensor(Split(task.pack, "val").labels, device=world.device)
+            self.objective.score_only(labels, len(train.header.classes))
         self.network = model.network
         self.statistics = RunningStatistics(model.norm_layers, spec, world.size, may_skip=form.one_group)
         self.optimizer = Optimizer(spec.optimizer, self.network)
@@ -144,7 +147,7 @@ class Trainer:
         totals = torch.zeros(4, dtype=torch.float64, device=self.world.device)
         for batch in self._validation:
             self.pulse.beat()
-            totals += self.objective.score(batch)
+            totals += self.objective.score(self.objective.predict(batch.canvases), batch.labels)
         self.network.train()
         count, loss, top1, top5 = self.world.read_sum(totals)
         return {
