@@ -23,7 +23,7 @@ DEFAULT_GPU = "v100"
 # NVIDIA's PyTorch example trains ResNet-50 at 2,470 images/s on an A100, which is this share of its peak.
 UTILISATION = 0.19
 CORE_FLOPS = 5e10
-CORE_IMAGES_PER_S = 500  # decoding photographs
+CORE_IMAGES_PER_S = 600  # decoding photographs
 MIN_GPU_STEP_S = 0.005
 
 

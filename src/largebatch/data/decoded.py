@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from largebatch.data.header import Header, header_path, read_header
+from largebatch.errors import UserError
 from largebatch.spec import CAFFE_CANVAS, Transform
 
 
@@ -24,6 +25,13 @@ def best_pack(pack: Path, transform: Transform) -> Path:
     decoded = decoded_path(pack)
     usable = _begins_with_canvas(transform) and header_path(decoded).exists()
     return decoded if usable and read_header(decoded).fingerprint == read_header(pack).fingerprint else pack
+
+
+def require_fit(pack: Path, transform: Transform) -> None:
+    """A decoded pack has its original's fingerprint, so with another transform a wrong run would get a right id."""
+    header = read_header(pack)
+    if header.decoded and header.size == [CAFFE_CANVAS] * 2 and not _begins_with_canvas(transform):
+        raise UserError(f"{pack} holds images resized for fixed-crop, so the score would differ. Name the original.")
 
 
 def offer(pack: Path, transform: Transform) -> str | None:

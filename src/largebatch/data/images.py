@@ -5,7 +5,7 @@ import io
 import numpy as np
 import PIL
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags, Image
 
 from largebatch.data import jpeg
 from largebatch.spec import CAFFE_CANVAS, Transform
@@ -15,6 +15,16 @@ MAX_PIXELS = 80_000_000
 EVALUATION_CROP = 224 / 256
 STRIP_ASPECT = 16
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+
+_UNDO_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
 
 Pixels = NDArray[np.uint8]  # height, width, channels
 
@@ -26,6 +36,11 @@ def decode(encoded: bytes | memoryview) -> Image.Image:
         raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
         raise ValueError("32-bit values have no defined range; save the image with 8 or 16 bits")
+    if (
+        image.format == "TIFF"
+        and (undo := _UNDO_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None
+    ):
+        image = image.transpose(undo)  # Pillow rotates this format, and no other, as it loads it
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode == "P":

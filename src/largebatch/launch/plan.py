@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from largebatch.catalogue import Footprint
+from largebatch.data.decoded import require_fit
 from largebatch.data.header import Header, read_header
 from largebatch.errors import UserError
 from largebatch.placement import place
@@ -74,6 +75,7 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
         if request.pack is None:
             obstacles[missing_data(spec.data, profile.data)] = None
         else:
+            require_fit(request.pack, spec.transform)
             data = _data_record(spec, header_of(request.pack), parent.data if parent else None)
         run = store.run(f"{spec.hash}-{data.fingerprint if data else NO_DATA}")
         if run.id not in runs:

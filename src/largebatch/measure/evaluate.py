@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from largebatch.data.decoded import best_pack
+from largebatch.data.decoded import best_pack, require_fit
 from largebatch.data.finish import Finish
 from largebatch.data.header import read_header
 from largebatch.data.loader import Canvases, Loader, evaluation_orders
@@ -27,7 +27,7 @@ from largebatch.models.probe import traits_of
 from largebatch.placement import Placement
 from largebatch.profile import usable_cores
 from largebatch.runfile import load_run_folder, missing_data
-from largebatch.spec import CAFFE_CANVAS, RunSpec, Transform
+from largebatch.spec import RunSpec
 from largebatch.store import Run
 from largebatch.train.checkpoint import final_weights
 from largebatch.train.classification import Classification
@@ -104,6 +104,8 @@ def read_classes(path: Path, pack: Path) -> list[str]:
     """A name a line. As in ImageNet's synset files, words that the pack does not use may follow it."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     names = [line.strip() for line in text.splitlines() if line.strip()]
+    if not names:
+        raise UserError(f"{path} is empty, and should name the class of each output")
     if set(names).isdisjoint(read_header(pack).classes):
         names = [name.split()[0] for name in names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -132,12 +134,6 @@ def _load_into(model: Model, subject: Subject, classes: list[str]) -> None:
     model.network.load_state_dict(given, strict=False)
 
 
-def _check_not_squashed(split: Split, transform: Transform, pack: Path) -> None:
-    squashed = split.header.decoded and split.header.size == [CAFFE_CANVAS] * 2
-    if squashed and (transform.augmentation, transform.interpolation) != ("fixed-crop", "bilinear"):
-        raise UserError(f"{pack} holds images resized for fixed-crop, so the score would differ. Name the original.")
-
-
 def _outputs_of(split: Split, classes: Sequence[str], pack: Path) -> Tensor:
     """For each of the pack's labels, the output with that name."""
     output = {name: number for number, name in enumerate(classes)}
@@ -155,7 +151,7 @@ def evaluate(
     spec = subject.spec.replace(batch=group * GROUP, ghost_batch=group)
     limit = {"train": spec.train_images, "val": spec.val_images}[split_name] if subject.own_data else None
     split = Split(best_pack(subject.pack, spec.transform), split_name, limit)
-    _check_not_squashed(split, spec.transform, subject.pack)
+    require_fit(subject.pack, spec.transform)
     classes = subject.classes or split.header.classes
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     outputs = _outputs_of(split, classes, subject.pack).to(device)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from largebatch.data.sources import cifar, folders, idx, parquet
-from largebatch.data.sources.known import check_counts
+from largebatch.data.sources.known import check_classes, check_counts
 from largebatch.data.sources.search import search
 from largebatch.data.sources.source import Hints, Observer, Source, some
 from largebatch.data.sources.tree import Folder, as_folder, file_at, node_at, text_lines
@@ -21,6 +21,7 @@ def read_source(path: Path, hints: Hints, observer: Observer) -> Source:
     if hints.skip:
         source = _without(source, hints.skip, observer)
         _check_filled(source, path)
+        check_classes(source, hints)
     return source
 
 

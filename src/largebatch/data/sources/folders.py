@@ -39,16 +39,18 @@ def read(trail: Trail, hints: Hints, observer: Observer) -> Source:
     val_folder, *around_val = _find_val(trail, hints)
     labels = read_labels(node_at(hints.labels)) if hints.labels else find_labels([val_folder, *around_val, *trail])
     wanted = _class_list(hints)
-    train = _training_images(_find_train(trail[0], hints), wanted, observer)
+    present = _training_folders(_find_train(trail[0], hints), wanted)
+    train = _list_images({name: present[name] for name in wanted or present}, "listing train", observer)
     synsets = _synsets_of_numbers(train, labels, hints)
     val = _validation_images(val_folder, train.keys(), synsets, labels, observer)
     train = _renamed(train, synsets)
     strangers = val.keys() - train.keys()
-    if strangers and not (wanted and val.keys() & train.keys()):
-        numbered = _are_numbers(strangers) and all(map(SYNSET.fullmatch, train))
+    unlisted = {name for name in strangers if name in present or SYNSET.fullmatch(name)}
+    if mistakes := strangers - unlisted if wanted and val.keys() & train.keys() else strangers:
+        numbered = _are_numbers(mistakes) and all(map(SYNSET.fullmatch, train))
         raise UserError(
-            f"{val_folder.name} has classes that the training images lack: {some(strangers)}"
-            + (f". {NEEDS_DEVKIT}." if numbered else "")
+            f"{val_folder.name} has classes that the training images lack: {some(mistakes)}"
+            + (f". {NEEDS_DEVKIT}. Caffe's numbered lists are not read." if numbered else "")
         )
     if strangers:
         observer.note(f"left out {sum(len(val[name]) for name in strangers):,} validation images of unlisted classes")
@@ -62,7 +64,9 @@ def read(trail: Trail, hints: Hints, observer: Observer) -> Source:
 
 def _split_folder(parent: Folder, split: str) -> Folder | None:
     by_name = {name.lower(): folder for name, folder in parent.folders.items()}
-    return next((by_name[name] for name in SPLIT_NAMES[split] if name in by_name), None)
+    found = [by_name[name] for name in SPLIT_NAMES[split] if name in by_name]
+    # Empty folders are often made beside the archives that are meant to fill them.
+    return next((folder for folder in found if is_archive(folder) or folder.children), next(iter(found), None))
 
 
 def _unwrapped(folder: Folder, split: str) -> Folder:
@@ -107,7 +111,7 @@ def _class_list(hints: Hints) -> set[str] | None:
     return {synset[0] if (synset := SYNSET.match(line)) else line for line in lines}
 
 
-def _training_images(folder: Folder, wanted: set[str] | None, observer: Observer) -> ByClass:
+def _training_folders(folder: Folder, wanted: set[str] | None) -> dict[str, Folder]:
     folder = _unwrapped(folder, "train")
     if is_archive(folder) and len(folder.folders) == 1 and not _loose(folder):
         (folder,) = folder.folders.values()  # the whole of ImageNet comes as an archive of one folder of classes
@@ -116,7 +120,17 @@ def _training_images(folder: Folder, wanted: set[str] | None, observer: Observer
     classes = _class_folders(folder)
     if wanted and (missing := wanted - classes.keys()):
         raise UserError(f"{folder.name} lacks {len(missing):,} of the listed classes: {some(missing)}")
-    return _list_images({name: classes[name] for name in wanted or classes}, "listing train", observer)
+    if not wanted and (strays := _strays(classes)):
+        raise UserError(f"{some(strays)} would become a class, and is unlike the others. Move it, or use --classes.")
+    return classes
+
+
+def _strays(classes: dict[str, Folder]) -> list[str]:
+    """What is no synset among synsets, or an archive among plain folders. One more class shifts every label."""
+    others = [folder for name, folder in classes.items() if not SYNSET.fullmatch(name)]
+    if 2 * len(others) >= len(classes):
+        others = [folder for folder in others if is_archive(folder)]
+    return [folder.name for folder in others] if 2 * len(others) < len(classes) else []
 
 
 def _list_images(classes: dict[str, Folder], stage: str, observer: Observer) -> ByClass:
@@ -169,12 +183,15 @@ def _validation_images(
                 raise UserError(f"{file.name} is filed under {name}, but {labels.origin} says that it is {listed}")
     if unlabelled := [file for file in loose if not _class_of(file, labels)]:
         cause = f"{labels.origin} has no label for them" if labels.origin else "no labels were found"
+        for image, name in list(labels.by_image.items())[:1]:
+            cause += f" (it begins with the image {image!r} of class {name!r})"
         raise UserError(
             f"{len(unlabelled):,} validation images, such as {unlabelled[0].name}, are in no class folder, and "
             f"{cause}. Sort them into val/<class>/, or name ImageNet's devkit, LOC_val_solution.csv or a list of "
             "`image,class` lines with --labels."
         )
-    for file in loose:
+    filed = {(name, base_name(file)) for name, files in found.items() for file in files}
+    for file in (file for file in loose if (_class_of(file, labels), base_name(file)) not in filed):  # not its copy
         found.setdefault(_class_of(file, labels), []).append(file)
     if loose and inner:  # half sorted
         return {name: sorted(files, key=base_name) for name, files in found.items()}

@@ -28,17 +28,29 @@ def resembles(source: Source) -> str | None:
     return marked or ("mnist" if digits else None)
 
 
+def _uncovered(source: Source, split: str) -> list[str]:
+    found = {label for label, _ in source.splits[split]}
+    return [name for label, name in enumerate(source.classes) if label not in found]
+
+
+def check_classes(source: Source, hints: Hints) -> None:
+    if hints.as_is:
+        return
+    if len(source.classes) == 1 and len({file.name.rpartition("/")[0] for _, file in source.splits["train"]}) > 1:
+        raise UserError(
+            f"there is only one class, {source.classes[0]!r}. If the folders inside it are the classes, name it "
+            "as SOURCE and its validation twin with --val; if not, add --as-is."
+        )
+    if empty := _uncovered(source, "train"):
+        raise UserError(f"these classes have no training images: {some(empty)}. To go on, add --as-is.")
+
+
 def check_counts(source: Source, hints: Hints, observer: Observer) -> None:
     """Counts near the published ones are refused, as a likely accident. Counts far from them are only reported."""
-    labels = {split: {label for label, _ in images} for split, images in source.splits.items()}
-    empty = {
-        split: [name for label, name in enumerate(source.classes) if label not in found]
-        for split, found in labels.items()
-    }
-    if empty["train"] and not hints.as_is:
-        raise UserError(f"these classes have no training images: {some(empty['train'])}. To go on, add --as-is.")
-    if empty["val"]:
-        observer.note(f"the validation images cover {len(labels['val']):,} of the {len(source.classes):,} classes")
+    check_classes(source, hints)
+    if unscored := len(_uncovered(source, "val")):
+        total = len(source.classes)
+        observer.note(f"the validation images cover {total - unscored:,} of the {total:,} classes")
     name = resembles(source)
     if hints.as_is or not name or not (published := DATA_SETS[name].counts):
         return
@@ -52,6 +64,7 @@ def check_counts(source: Source, hints: Hints, observer: Observer) -> None:
     nearly_all_classes = counts[2] != published[2] and 0.9 <= counts[2] / published[2] <= 1.1
     # A wider set of classes, such as ImageNet-5k, is scored on the whole of the usual validation set.
     scored_on_part = counts[2] > published[2] and counts[1] != published[1]
-    if ((nearly_all_images or nearly_all_classes) and not hints.classes) or (hints.classes and scored_on_part):
+    chosen_subset = hints.classes and counts[2] != published[2]
+    if scored_on_part if chosen_subset else nearly_all_images or nearly_all_classes:
         raise UserError(f"{difference}. Complete the source, or add --as-is if this is intended.")
     observer.note(f"{difference}, so runs on it are not compared with published values")

@@ -1,9 +1,10 @@
 """Labels that come apart from their images: ImageNet's devkit, Kaggle's CSV file, and plain lists."""
 
-import re
+import csv
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from largebatch.data.sources.known import SYNSET
 from largebatch.data.sources.search import search
 from largebatch.data.sources.tree import (
     File,
@@ -65,8 +66,16 @@ def _read_list(file: File) -> Labels:
     """Lines of `image,class`, or one class a line for ImageNet's validation images in order."""
     lines = text_lines(file)
     kaggle = lines[:1] == ["ImageId,PredictionString"]  # its class is followed by boxes
-    rows = [re.split(r"[,\t]" if re.search(r"[,\t]", line) and not kaggle else r"[,\s]+", line) for line in lines]
+    separator = next((each for each in "\t,;" if each in "".join(lines[:1])), " ")
+    with parsing(file, "a list of labels"):
+        cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        rows = [row for each in cells if (row := [cell.strip() for cell in each if cell.strip()])]
+    if kaggle:
+        rows = [[row[0], *" ".join(row[1:]).split()[:1]] for row in rows]
     if all(len(row) == 1 for row in rows):
+        lines = [row[0] for row in rows]
+        if 0 < len(odd := [line for line in lines if not SYNSET.fullmatch(line)]) < len(lines) / 2:
+            raise UserError(f"{file.name}: the line {odd[0]!r} is no synset, and would shift the labels after it")
         return Labels(file.name, _in_order(lines))
     by_image: dict[str, str] = {}
     for row in rows[kaggle:]:

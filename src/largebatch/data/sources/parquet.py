@@ -36,7 +36,10 @@ def matches(folder: Folder) -> bool:
 
 def read(folder: Folder) -> Source:
     """Images keep the shards' order: parquet has no quick random access."""
-    shards = {split: [_open(file) for file in _complete(_shard_files(folder, split))] for split in SPLIT_NAMES}
+    files = {split: _complete(_shard_files(folder, split)) for split in SPLIT_NAMES}
+    if both := {file.name for file in files["train"]} & {file.name for file in files["val"]}:
+        raise UserError(f"by its name, {min(both)} could hold training or validation images. Rename or move it.")
+    shards = {split: [_open(file) for file in each] for split, each in files.items()}
     if not shards["val"]:
         raise UserError(f"{folder.name} has no validation or test shards")
     first = shards["train"][0]
@@ -68,6 +71,9 @@ def _complete(files: list[File]) -> list[File]:
     if numbers and len(numbers) < (total := numbers[0][1]):
         missing = {f"{number:05d}" for number in range(total) if (number, total) not in numbers}
         raise UserError(f"of the {total} shards like {files[0].name}, these are missing: {some(missing)}")
+    counted = {int(stem) for file in files if (stem := base_name(file).removesuffix(".parquet")).isdecimal()}
+    if counted and max(counted) - min(1, *counted) + 1 > len(counted):
+        raise UserError(f"the shards beside {files[0].name} are numbered with a gap, so some are missing")
     return files
 
 

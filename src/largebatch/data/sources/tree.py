@@ -8,7 +8,7 @@ import tarfile
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -191,6 +191,13 @@ def _open(archive: File) -> io.BufferedIOBase:
     return file
 
 
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS and Linux tools write UTF-8 without setting its flag, and Python then reads code page 437."""
+    with suppress(UnicodeError):
+        return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
+    return member.filename
+
+
 def _zip_members(archive: File) -> list[File]:
     span = archive.load
     with parsing(archive, "a zip archive"):
@@ -198,7 +205,7 @@ def _zip_members(archive: File) -> list[File]:
             span.path if isinstance(span, Span) and not span.offset else io.BytesIO(archive.read())
         )
     members = [member for member in opened.infolist() if not member.is_dir()]
-    return [_member(archive, each.filename, each.file_size, partial(opened.read, each)) for each in members]
+    return [_member(archive, _zip_name(each), each.file_size, partial(opened.read, each)) for each in members]
 
 
 def _tar_members(archive: File) -> list[File]:
