@@ -13,7 +13,7 @@ from support import ROOT, make_spec, run_file, write_toml
 
 from largebatch import api
 from largebatch.errors import UserError
-from largebatch.launch import budget, code, failures
+from largebatch.launch import budget, code, failures, slurm
 from largebatch.launch.batch import Batch, make_batches
 from largebatch.launch.failures import Failure
 from largebatch.launch.job import EXCUSED, Starts, next_action
@@ -155,6 +155,16 @@ def test_a_job_retries_only_while_it_makes_progress(job):
     assert [ask("b", terminated=True), ask()] == ["resume", "train b"]
     second.finish({"state": "finished"})
     assert ask("b") == "failed"
+
+
+def test_the_queue_is_not_asked_about_runs_that_have_ended(job, monkeypatch):
+    batch, _ = job
+    monkeypatch.setattr(slurm, "available", lambda: True)
+    monkeypatch.setattr(slurm, "call", lambda *command: f"{batch.name}|7|PENDING|Priority\n")
+    assert [each.id for each in slurm.jobs_by_run(batch.store)["b"]] == ["7"]
+    for each in batch.tasks:
+        each.run.finish({"state": "finished"})
+    assert slurm.jobs_by_run(batch.store) == {}
 
 
 def test_a_full_disk_is_not_retried(job):

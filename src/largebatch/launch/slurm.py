@@ -65,12 +65,18 @@ def _is_past(run: Run, job_id: str) -> bool:
 
 def jobs_by_run(store: Store) -> dict[str, list[Job]]:
     """The jobs in the queue that hold each run of this results folder, a running one first."""
-    batches = {path.parent.name: path.parent for path in store.launch_folder.glob(f"{PREFIX}*/batch.json")}
+    listed = {path.parent.name: lanes_of(path.parent) for path in store.launch_folder.glob(f"{PREFIX}*/batch.json")}
+    # A batch whose runs have all ended needs no scheduler to answer.
+    batches = {
+        name: lanes
+        for name, lanes in listed.items()
+        if not all(store.run(run_id).result() for lane in lanes for run_id in lane)
+    }
     if not batches or not available():
         return {}
     found: dict[str, list[Job]] = {}
     for name, job_id, state, reason in _queue(f"--name={','.join(batches)}", fields="%j|%i|%T|%r"):
-        lane = lanes_of(batches[name])[int(job_id.partition("_")[2] or 0)]
+        lane = batches[name][int(job_id.partition("_")[2] or 0)]
         held = [run_id for run_id in lane if len(lane) == 1 or not _is_past(store.run(run_id), job_id)]
         job = Job(job_id, state, reason, held)
         for run_id in job.runs:
