@@ -46,6 +46,10 @@ def counts(runs: list[RunStatus]) -> str:
     return ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items())
 
 
+def summary(runs: list[RunStatus]) -> str:
+    return f"{len(runs)} run{'s' * (len(runs) > 1)}: {counts(runs)}"
+
+
 def _hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
@@ -85,9 +89,7 @@ def plan_text(plan: Plan, runs: list[RunStatus]) -> str:
     offers = dict.fromkeys(decoded.offer(pack, transform) for pack, transform in uses)
     final, peak = budget.disk_bytes(plan)
     disk = f"Disk for checkpoints: {size(final)} in the end, at most {size(peak)} meanwhile"
-    return "\n".join(
-        [columns(lines), "", f"{len(runs)} runs: {counts(runs)}", hours_line(plan, runs), disk, *filter(None, offers)]
-    )
+    return "\n".join([columns(lines), "", summary(runs), hours_line(plan, runs), disk, *filter(None, offers)])
 
 
 def _time_left(run: RunStatus) -> str:
@@ -116,7 +118,7 @@ def status_text(plan: Plan, runs: list[RunStatus]) -> str:
                 reason,
             ]
         )
-    return "\n".join([columns(lines), "", f"{len(runs)} runs: {counts(runs)}", hours_line(plan, runs)])
+    return "\n".join([columns(lines), "", summary(runs), hours_line(plan, runs)])
 
 
 def outcome(run: RunStatus) -> str:

@@ -74,10 +74,7 @@ def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
         local = grid.profile.scheduler == "local"
         print("\nStopped. Repeat the command to resume." if local else "\nThe jobs go on. See `status` and `cancel`.")
         raise
-    print(
-        f"{len(runs)} run{'s' * (len(runs) > 1)}: {display.counts(runs)}."
-        + ("" if sent.started else " Nothing was left to train.")
-    )
+    print(f"{display.summary(runs)}." + ("" if sent.started else " Nothing was left to train."))
     return runs
 
 
