@@ -212,7 +212,7 @@ def test_the_frozen_code_runs_and_the_plan_shows_the_script_that_is_written(tmp_
 def test_waiting_outlasts_a_failed_look_at_the_queue(tmp_path, monkeypatch):
     grid, answers = api.plan(["demo"], api.Options(results=tmp_path)), [NoAnswer("squeue failed"), []]
 
-    def statuses(plan):
+    def statuses(plan, model):
         if isinstance(answer := answers.pop(0), Exception):
             raise answer
         return answer

@@ -16,7 +16,8 @@ from largebatch.schedule import learning_rate
 with (Path(papers.__file__).parent / "published.csv").open(encoding="utf-8") as file:
     LINES = dict(enumerate(csv.DictReader(file), 2))
 PAPER = {name: definition("paper") for name, definition in TABLES.items()}
-COMPARED = [(cell, LINES[cell.published.line]) for table in PAPER.values() for cell in table.cells if cell.published]
+PUBLISHED = [(cell, LINES[cell.published.line]) for table in PAPER.values() for cell in table.cells if cell.published]
+COMPARED = [(cell, row) for cell, row in PUBLISHED if not cell.spec.timing]
 DATA = {"ImageNet-1k": "imagenet", "ImageNet-5k": "imagenet-5k", "CIFAR-10": "cifar10", "CIFAR-100": "cifar100"}
 NETWORKS = {
     "AlexNet": {"alexnet-caffe", "hoffer-alexnet", "alexnet-one-tower"},
@@ -33,6 +34,19 @@ def test_every_accuracy_norm_and_sharpness_belongs_to_a_cell():
     kinds = ("error", "accuracy", "entropy", "norm", "grad_ratio", "sharpness")
     wanted = {line for line, row in LINES.items() if any(kind in row["metric"] for kind in kinds)}
     assert len(wanted) > 350 and {cell.published.line for cell, _ in COMPARED} == wanted
+
+
+def test_every_published_time_in_a_table_or_figure_stands_beside_a_timing_of_the_same_run():
+    kinds = ("time", "_per_s", "speedup", "efficiency", "iterations")
+    wanted = {
+        n for n, row in LINES.items() if any(kind in row["metric"] for kind in kinds) and "Sec" not in row["table"]
+    }
+    timed = [(cell, row) for cell, row in PUBLISHED if cell.spec.timing]
+    assert {cell.published.line for cell, _ in timed} == wanted
+    for cell, row in timed:
+        assert (cell.spec.batch, f"gpus={cell.spec.timing.ranks}") == (int(row["batch"]), row["setting"].split(";")[0])
+        assert not row["model"] or cell.spec.model in NETWORKS.get(row["model"], {row["model"].lower()})
+        assert cell.metric.relative == ("relative" in row["setting"] or row["metric"] == "speedup")
 
 
 def test_each_cell_runs_what_its_published_value_is_of():
@@ -118,7 +132,7 @@ def test_regime_adaptation_stretches_the_weight_decay_too():
 
 def test_tables_share_their_runs():
     def trained(name):
-        return {spec.trained.hash for _, _, spec in PAPER[name].runs()}
+        return {spec.trained.hash for _, _, spec in PAPER[name].runs() if not spec.timing}
 
     for part, whole in (
         ("goyal-figure4", "goyal-figure1"),

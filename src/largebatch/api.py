@@ -6,22 +6,29 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+from largebatch.cost.model import kind_of
 from largebatch.data.header import read_header
 from largebatch.errors import UserError, unknown
+from largebatch.launch import budget, own_model
+from largebatch.launch import predict as forecasting
+from largebatch.launch.hardware import setup_of
 from largebatch.launch.join import run_in_seat
-from largebatch.launch.plan import Plan, Wishes, make_plan
+from largebatch.launch.plan import Plan, PlannedRun, Wishes, make_plan
 from largebatch.launch.seat import Seat
 from largebatch.launch.slurm import NoAnswer
 from largebatch.launch.status import ACTIVE, RunStatus, statuses, with_existing_runs
 from largebatch.launch.submit import Guards, Submission, submit
 from largebatch.papers import TABLES
 from largebatch.papers.table import Cell, Claim, Scale, Table
+from largebatch.placement import timed_rank_limit
 from largebatch.profile import usable_cores
 from largebatch.report import definitions
 from largebatch.report.scores import Scorer, Scores
 from largebatch.report.sweep import ACCURACY, Search, Sweep
+from largebatch.report.timings import Whereabouts
 from largebatch.runfile import Request, load_run_file, load_run_folder, request_for
 from largebatch.spec import RunSpec
 from largebatch.store import Run, Store
@@ -41,6 +48,7 @@ __all__ = [
     "export",
     "plan",
     "plot",
+    "predict",
     "report",
     "reproduce",
     "status",
@@ -66,7 +74,7 @@ def plan(targets: Sequence[Target], options: Options) -> Plan:
     """Which runs the targets need and where each would go. It changes nothing, and needs no data or SLURM."""
     profile = options.profile()
     requests: list[tuple[int, str, Request]] = []
-    rows, needs_cluster = [], []
+    rows, needs_cluster, out_of_reach = [], [], set()
     for target in targets:
         if not isinstance(target, Table) and is_run(target, options):
             requests.append((0, Path(target).name, _run_request(Path(target), options, profile.data)))
@@ -75,19 +83,20 @@ def plan(targets: Sequence[Target], options: Options) -> Plan:
         for each in tables(target, options):
             rows += [cell.row for cell in each.cells]
             for offset, label, spec in each.runs(options.only or ""):
-                requests.append(
-                    (
-                        offset,
-                        f"{each.name}: {label}" if len(targets) > 1 else label,
-                        request_for(spec, profile.data, folders),
-                    )
-                )
                 if each.scale == "paper" and not options.cluster and _is_costly(spec):
                     needs_cluster.append(each.name)
-    if not requests:
+                if spec.timing and spec.timing.ranks > timed_rank_limit(profile):
+                    out_of_reach.add(spec.timing.ranks)
+                    continue
+                named = f"{each.name}: {label}" if len(targets) > 1 else label
+                requests.append((offset, named, request_for(spec, profile.data, folders)))
+    if not requests and not out_of_reach:
         raise UserError(f"--only: {unknown('row', options.only, dict.fromkeys(rows))}")
     ordered = [(label, request) for _, label, request in sorted(requests, key=lambda item: item[0])]
     made = make_plan(ordered, profile, options.store, options.wishes)
+    if out_of_reach:
+        counts = ", ".join(map(str, sorted(out_of_reach)))
+        made.notes.append(f"Timings on {counts} ranks are left out: a run gets {timed_rank_limit(profile)} here.")
     if needs_cluster:
         made.obstacles.insert(
             0,
@@ -151,15 +160,17 @@ def run(
 ) -> tuple[Submission, list[RunStatus]]:
     """Submit, and wait until no run is queued or running. `watch` gets the runs' states meanwhile."""
 
+    model = budget.model_of(grid)
+
     def tick() -> None:
         with suppress(NoAnswer):
-            watch(statuses(grid))
+            watch(statuses(grid, model))
 
     first = submission = submit(grid, guards, tick)
     pause = POLL_S[0]
     while True:
         with suppress(NoAnswer):  # the jobs go on, and the next look may get an answer
-            current = statuses(grid)
+            current = statuses(grid, model)
             watch(current)
             if not submission.left_out and not any(each.state in ACTIVE for each in current):
                 return first, current
@@ -167,6 +178,50 @@ def run(
                 submission = submit(replace(grid, runs=waiting), guards)
         time.sleep(pause)
         pause = min(pause * 1.05, POLL_S[1])
+
+
+def _distinct_training(grid: Plan) -> list[PlannedRun]:
+    """One run for each speed and length."""
+    runs: dict[object, PlannedRun] = {}
+    for each in grid.runs:
+        if not ((spec := each.task.spec).measure or spec.timing):
+            runs.setdefault((kind_of(spec), spec.batch, spec.epochs, spec.sync, spec.dense_batch), each)
+    if not runs:
+        raise UserError("there is no training run to predict: name a run file, or a table that trains")
+    return list(runs.values())
+
+
+def plan_timings(targets: Sequence[Target], options: Options) -> Plan:
+    """The timings that fit the cost model to the targets' runs on this site."""
+    grid = plan(targets, options)
+    if grid.obstacles:
+        raise UserError("\n".join(grid.obstacles))
+    kinds = {kind_of(each.task.spec): each for each in reversed(_distinct_training(grid))}
+    requests = [
+        (f"{spec.model}, batch {spec.batch}", Request(spec, each.task.pack, each.task.module_folders))
+        for each in kinds.values()
+        for spec in forecasting.timings_for(each.task.spec, grid.profile, each.data.train_images if each.data else 0)
+    ]
+    return make_plan(requests, grid.profile, grid.store, options.wishes)
+
+
+def predict(targets: Sequence[Target], options: Options, batches: Sequence[int] = ()) -> list[forecasting.Prediction]:
+    """For each distinct run of the targets, at each of `batches` or else at its own."""
+    grid = plan(targets, options)
+    model, resized = budget.model_of(grid), []
+    for each in _distinct_training(grid):
+        spec = each.task.spec
+        if not (each.total_steps and (each.data or each.footprint)):
+            raise UserError("\n".join(grid.obstacles))
+        for batch in batches or [spec.batch]:
+            resized.append(forecasting.at_batch(each, batch))
+    predictions = []
+    for each in _distinct_training(replace(grid, runs=resized)):
+        spec = each.task.spec
+        work = model.work(spec, each.footprint) or model.work(spec, own_model.check_model(each.task).footprint)
+        assert work
+        predictions.append(forecasting.predict(each, grid.profile, model, work))
+    return predictions
 
 
 def _scorer(options: Options) -> Scorer:
@@ -177,7 +232,8 @@ def _scorer(options: Options) -> Scorer:
         for name, pack in named.items()
         if name in options.data or Path(pack).exists()
     }
-    return Scorer(options.store, meant)
+    here = Whereabouts(cache(lambda: setup_of(options.profile(), options.wishes.choices)), bool(options.cluster))
+    return Scorer(options.store, meant, here)
 
 
 def scores(targets: Sequence[Target], options: Options) -> list[Scores]:

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from largebatch.settings import Settings
 
 MAX_WORKERS = 64  # a checkpoint holds each one's state
+ONE_BIT_COLUMN = 1024  # consecutive values of one tensor, which share their two means
 
 
 class Compression(Settings):

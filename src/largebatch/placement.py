@@ -8,17 +8,16 @@ from typing import Literal, get_args
 
 from largebatch.catalogue import Footprint
 from largebatch.errors import UserError
-from largebatch.measures import Sharpness
+from largebatch.measures import Algorithm, Parallelism, Sharpness
 from largebatch.profile import Profile
 from largebatch.recipe import LARS
 from largebatch.spec import RunSpec
 
-Algorithm = Literal["backend", "ring", "halving-doubling", "hierarchical"]
-Parallelism = Literal["data", "hybrid", "towers"]
 ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)
 GIB = 1 << 30
 # Below this many activations per rank and step, a further GPU adds more waiting than it saves.
 MIN_GPU_WORK = 20_000_000
+MIN_TIMED_RANKS = 4  # a machine with fewer cores times this many too, and the ranks are marked as sharing them
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,11 @@ def place(spec: RunSpec, profile: Profile, ranks: int | None = None, micro_batch
             f"--micro-batch {micro_batch} would split a BN group of ghost_batch = {spec.group}; the nearest "
             f"valid choice is {max(1, round(micro_batch / spec.group)) * spec.group}"
         )
-    if spec.workers:
+    if spec.timing:
+        ranks = spec.timing.ranks
+        if ranks > (limit := timed_rank_limit(profile)):
+            raise UserError(f"timing.ranks = {ranks}: at most {limit} are available to one run here")
+    elif spec.workers:
         ranks = spec.workers  # they are part of the experiment, so --ranks does not apply
         if ranks > profile.rank_limit and (profile.gpus_per_node or profile.scheduler == "slurm"):
             raise UserError(
@@ -69,14 +72,25 @@ def place(spec: RunSpec, profile: Profile, ranks: int | None = None, micro_batch
     elif ranks > profile.rank_limit and (profile.gpus_per_node or profile.scheduler == "slurm"):
         raise UserError(f"--ranks {ranks}: at most {profile.rank_limit} are available to one run here")
     local = profile.scheduler == "local"
+    cores = max(1, profile.cpus_per_node // max(profile.slots_per_node, ranks if local else 1))
+    shares = (spec.timing and spec.timing.shares) or profile.shares
     return Placement(
         device="cuda" if profile.gpus_per_node else "cpu",
         nodes=1 if local else -(-ranks // profile.slots_per_node),
         ranks=ranks,
-        cores_per_rank=max(1, profile.cpus_per_node // max(profile.slots_per_node, ranks if local else 1)),
-        shares=() if spec.workers else tuple(itertools.islice(itertools.cycle(profile.shares), ranks)),
+        cores_per_rank=timed_cores(profile) if spec.timing else cores,
+        shares=() if spec.workers else tuple(itertools.islice(itertools.cycle(shares), ranks)),
         micro_batch=micro_batch,
     )
+
+
+def timed_rank_limit(profile: Profile) -> int:
+    return max(MIN_TIMED_RANKS, profile.cpus_per_node) if profile.is_local_cpu else profile.rank_limit
+
+
+def timed_cores(profile: Profile) -> int:
+    """A timed rank has the same cores however many ranks there are."""
+    return 1 if profile.is_local_cpu else profile.cpus_per_node // profile.slots_per_node
 
 
 def with_parallelism(placement: Placement, spec: RunSpec, parallel: Parallelism) -> Placement:

@@ -1,6 +1,7 @@
 """A cluster profile: all that a site needs, in one TOML file."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -43,6 +44,7 @@ class Profile(Site):
     gpu_type: Flag | None = None  # SLURM's name for it, to ask for that type
     gpu_model: str | None = None  # for estimates
     gpu_memory_gb: float | None = Field(None, gt=0)
+    network_gbit: float | None = Field(None, gt=0)  # of a node's link, for estimates
     cpus_per_node: int = Field(ge=1)
     ranks_per_node: int | None = Field(None, ge=1)
     shares: tuple[Annotated[float, Field(gt=0)], ...] = ()  # the ranks' speeds, repeated if there are more ranks
@@ -85,6 +87,10 @@ class Profile(Site):
         return Site(**self.model_dump(include=set(Site.model_fields)))
 
     @property
+    def is_local_cpu(self) -> bool:
+        return self.scheduler == "local" and not self.gpus_per_node
+
+    @property
     def slots_per_node(self) -> int:
         return self.ranks_per_node or self.gpus_per_node or 1
 
@@ -113,10 +119,12 @@ def usable_cores() -> int:
 
 def this_machine() -> Profile:
     """The profile of a run that names no cluster."""
-    gpus, cores = 0, usable_cores()
+    names, cores = [], usable_cores()
     if shutil.which("nvidia-smi"):
         listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True)
-        gpus = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+        names = re.findall(r"^GPU \d+: ([^(\n]*)", listing.stdout, re.MULTILINE)
+    gpus = len(names)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = min(gpus, sum(name not in ("", "-1") for name in visible.split(",")))
-    return Profile(scheduler="local", gpus_per_node=min(gpus, cores), cpus_per_node=cores)
+    model = names[0].strip() if gpus else None
+    return Profile(scheduler="local", gpus_per_node=min(gpus, cores), gpu_model=model, cpus_per_node=cores)

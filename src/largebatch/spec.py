@@ -23,7 +23,7 @@ from pydantic import (
 
 from largebatch import catalogue, methods
 from largebatch.errors import unknown
-from largebatch.measures import MEASURES, Interpolation, Measure, Score, Sharpness
+from largebatch.measures import MEASURES, Interpolation, Measure, Score, Sharpness, Timing
 from largebatch.recipe import LARS, OPTIMIZERS, SGD, Adam, Conservative, Rates, Schedule, Section
 from largebatch.settings import describe
 
@@ -112,6 +112,7 @@ class RunSpec(Section):
     parent: "RunSpec | None" = None  # the run whose final weights this one starts from, or measures
     other_parent: "RunSpec | None" = None  # where an interpolation leads
     measure: TaggedMeasure | None = None
+    timing: Timing | None = None
 
     @field_validator("model")
     @classmethod
@@ -155,7 +156,19 @@ class RunSpec(Section):
             self._check_parent(parent)
         self._check_measure()
         self._check_sync()
+        self._check_timing()
         return self
+
+    def _check_timing(self) -> None:
+        if self.timing is None:
+            return
+        ranks, groups = self.timing.ranks, self.parallel_groups
+        if self.parent or self.noise_every:
+            raise ValueError(f"{'parent' if self.parent else 'noise_every'} has no effect on a timing; remove it")
+        if self.workers not in (None, ranks):
+            raise ValueError(f"timing.ranks = {ranks} must be the {self.workers} workers of sync")
+        if ranks > groups:
+            raise ValueError(f"timing.ranks = {ranks}: each rank needs a BN group, so use 1 to {groups}")
 
     def _check_sync(self) -> None:
         if self.workers and self.groups % self.workers:
@@ -293,6 +306,10 @@ class RunSpec(Section):
             **dict.fromkeys(TRAINING_ONLY),
         )
 
+    def timed(self, ranks: int, **settings: Any) -> "RunSpec":
+        """The run that times this one's steps. `settings` are those of `Timing`."""
+        return self.replace(timing=Timing.parse({"ranks": ranks, **settings}), parent=None, noise_every=None)
+
     @property
     def network(self) -> catalogue.Network | None:
         return catalogue.NETWORKS.get(self.model)
@@ -374,6 +391,7 @@ class RunSpec(Section):
             "other_parent": self.other_parent.hash if self.other_parent else None,
             "sync": self.sync and self.sync.model_dump(exclude_none=True),
             "measure": self.measure and self.measure.model_dump(exclude_none=True),
+            "timing": self.timing and self.timing.model_dump(exclude_none=True),
         }
         rounded: dict[str, Any] = json.loads(
             json.dumps(_without_none(values)), parse_float=lambda text: float(f"{float(text):.12g}") + 0.0

@@ -1,14 +1,19 @@
-"""The results folder, which is the only state. A run's id is `<spec hash>-<data fingerprint>`."""
+"""The results folder, which is the only state.
+
+A run's id is `<spec hash>-<data fingerprint>`, and a timing's goes on with `-<setup key>`.
+"""
 
 import csv
+import hashlib
 import io
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from largebatch.files import check_format, read_json, write_json
 from largebatch.locks import is_locked, locked
@@ -31,6 +36,32 @@ class DataRecord:
     @property
     def counts(self) -> tuple[int, int, int]:
         return self.train_images, self.val_images, self.classes
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The hardware and the choices that a timing belongs to. It names no host or account."""
+
+    site: str  # a digest of what the profile says of the hardware
+    host: str | None  # a digest of the name of the cluster or machine; None away from the cluster
+    device: Literal["cpu", "cuda"]
+    gpu_model: str | None
+    ranks_per_node: int | None  # None: all ranks are on one machine
+    cores_per_rank: int
+    network_gbit: float | None
+    infiniband: bool
+    choices: str  # the options that override the worker's own
+
+    @property
+    def key(self) -> str:
+        return digest(asdict(self))
+
+    def same_hardware(self, other: "Setup") -> bool:
+        return self.site == other.site and (self.host == other.host or None in (self.host, other.host))
+
+
+def digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -94,7 +125,9 @@ class Run:
         """Left by a job that found another one training the run."""
         return self.launch_folder / f"duplicate-{job_id}"
 
-    def create(self, spec: RunSpec, data: DataRecord, parents: Sequence["Run"] = ()) -> None:
+    def create(
+        self, spec: RunSpec, data: DataRecord, parents: Sequence["Run"] = (), setup: Setup | None = None
+    ) -> None:
         if not (self.path / "spec.json").exists():
             record = {
                 "format": FORMAT,
@@ -103,7 +136,7 @@ class Run:
                 "data": asdict(data),
                 "parent": None,
             } | dict(zip(PARENT_FIELDS, (parent.id for parent in parents), strict=False))
-            write_json(self.path / "spec.json", record)
+            write_json(self.path / "spec.json", record | ({"setup": asdict(setup)} if setup else {}))
 
     def record(self) -> dict[str, Any]:
         record = read_json(self.path / "spec.json")
@@ -112,6 +145,10 @@ class Run:
 
     def data(self) -> DataRecord:
         return DataRecord(**self.record()["data"])
+
+    def setup(self) -> Setup | None:
+        """Only a timing has one."""
+        return Setup(**values) if (values := self.record().get("setup")) else None
 
     def result(self) -> dict[str, Any] | None:
         """Present once the run has finished or diverged."""
@@ -177,6 +214,9 @@ class Store:
     def find(self, spec_hash: str) -> list[Run]:
         """The spec's runs, one for each data set that it ran on, as of this store's first search."""
         return self._runs_by_hash.get(spec_hash, [])
+
+    def timings(self) -> list[Run]:
+        return [Run(path.parent) for path in sorted(self.root.glob("runs/*/timing.csv"))]
 
     @cached_property
     def _runs_by_hash(self) -> dict[str, list[Run]]:

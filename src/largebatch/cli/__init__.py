@@ -2,7 +2,7 @@
 
 import sys
 
-from largebatch.cli import data, grids, measure, reports, runs, site  # noqa: F401 (each adds its commands)
+from largebatch.cli import data, grids, measure, predict, reports, runs, site  # noqa: F401 (each adds its commands)
 from largebatch.cli.options import app
 from largebatch.errors import UserError
 

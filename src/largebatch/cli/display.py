@@ -48,11 +48,11 @@ def counts(runs: list[RunStatus]) -> str:
 
 
 def summary(runs: list[RunStatus]) -> str:
-    return f"{len(runs)} run{'s' * (len(runs) > 1)}: {counts(runs)}"
+    return f"{len(runs)} run{'s' * (len(runs) > 1)}: {counts(runs)}" if runs else "No runs"
 
 
-def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+def hours(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
 
 
 def hours_line(plan: Plan, runs: list[RunStatus]) -> str:
@@ -61,7 +61,7 @@ def hours_line(plan: Plan, runs: list[RunStatus]) -> str:
     known = [run for run in left if run.gpu_hours_left is not None]
     basis = " and ".join(sorted({"measured" if run.time_is_measured else "estimated" for run in known}))
     spent, needed = sum(run.gpu_hours_spent for run in runs), sum(run.gpu_hours_left or 0 for run in known)
-    text = f"{unit}: {_hours(spent)} spent, {_hours(needed)} left" + (f" ({basis})" if basis else "")
+    text = f"{unit}: {hours(spent)} spent, {hours(needed)} left" + (f" ({basis})" if basis else "")
     return text + (f", and {len(left) - len(known)} runs of unknown cost" if left != known else "")
 
 
@@ -89,7 +89,9 @@ def plan_text(plan: Plan, runs: list[RunStatus]) -> str:
     offers = dict.fromkeys(decoded.offer(pack, transform) for pack, transform in uses)
     final, peak = budget.disk_bytes(plan)
     disk = f"Disk for checkpoints: {size(final)} in the end, at most {size(peak)} meanwhile"
-    return "\n".join([columns(lines), "", summary(runs), hours_line(plan, runs), disk, *filter(None, offers)])
+    return "\n".join(
+        [columns(lines), "", summary(runs), hours_line(plan, runs), disk, *plan.notes, *filter(None, offers)]
+    )
 
 
 def _time_left(run: RunStatus) -> str:

@@ -64,11 +64,15 @@ def submit(names: Names, options: Options, guards: Guards) -> None:
         f"Queued {sent.started} of {len(grid.runs)} runs"
         + (f" as jobs {', '.join(sent.job_ids)}." if sent.job_ids else ".")
     )
+    for note in grid.notes:
+        print(note)
     if sent.left_out:
         print(f"The queue has no room for {len(sent.left_out)} more: submit again later, or let `reproduce` do it.")
 
 
 def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
+    for note in grid.notes:
+        print(note)
     try:
         with display.progress(grid) as update:
             sent, runs = api.run(grid, guards, update)

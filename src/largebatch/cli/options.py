@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
@@ -14,6 +14,7 @@ import largebatch
 from largebatch.api import Guards, Options, Wishes
 from largebatch.errors import UserError
 
+T = TypeVar("T")
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 Names = Annotated[
@@ -108,6 +109,13 @@ def guards(
     ] = False,
 ) -> dict[str, Any]:
     return {"guards": Guards(max_gpu_hours, same_model)}
+
+
+def listed(option: str, text: str | None, read: Callable[[str], T], example: str) -> tuple[T, ...]:
+    try:
+        return tuple(map(read, (text or "").replace(",", " ").lower().split()))
+    except ValueError:
+        raise UserError(f"{option} {text}: write it as {example}") from None
 
 
 def command(

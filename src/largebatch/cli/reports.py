@@ -1,19 +1,15 @@
 """Commands that study and share results."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from typer import Argument, Option
 
 from largebatch import api
 from largebatch.api import Guards, Options
 from largebatch.cli import display, grids
-from largebatch.cli.options import Names, command, guards, selection, site, wishes
-from largebatch.errors import UserError
+from largebatch.cli.options import Names, command, guards, listed, selection, site, wishes
 from largebatch.launch.status import statuses
-
-T = TypeVar("T")
 
 
 @command(selection, site)
@@ -35,13 +31,6 @@ def export(
     """Write an archive from which a reviewer can rebuild tables: logs, with no weights, account names or diffs."""
     path = api.export(names, options, output, with_paths)
     print(f"Wrote {display.short(path)} ({display.size(path.stat().st_size)})")
-
-
-def _listed(option: str, text: str | None, read: Callable[[str], T], example: str) -> tuple[T, ...]:
-    try:
-        return tuple(map(read, (text or "").replace(",", " ").lower().split()))
-    except ValueError:
-        raise UserError(f"{option} {text}: write it as {example}") from None
 
 
 def _optimizer(word: str) -> tuple[str, float | None]:
@@ -73,9 +62,9 @@ def sweep(
 ) -> None:
     """Find the largest batch that keeps a run's accuracy. It waits, and repeating the command resumes."""
     search = api.Search(
-        _listed("--batches", batches, int, "512,1024"),
-        _listed("--rules", rules, str, "linear,sqrt") or api.Search.rules,
-        dict(_listed("--optimizers", optimizers, _optimizer, "sgd,lars=5")),
+        listed("--batches", batches, int, "512,1024"),
+        listed("--rules", rules, str, "linear,sqrt") or api.Search.rules,
+        dict(listed("--optimizers", optimizers, _optimizer, "sgd,lars=5")),
         tolerance,
         target,
     )

@@ -41,6 +41,10 @@ class Batch:
     def tasks(self) -> list[Task]:
         return list(itertools.chain(*self.lanes))
 
+    @property
+    def timed(self) -> bool:
+        return self.lanes[0][0].spec.timing is not None
+
     def write(self) -> None:
         for task in self.tasks:
             write_text(task_path(self.folder, task.run.id), task.to_json())
@@ -59,19 +63,22 @@ def make_batches(tasks: list[Task], profile: Profile, store: Store, room: int | 
     """In the order in which to submit them. `room` is how many more jobs the queue takes.
 
     With more runs than room, jobs take several runs each. Only with more shapes than room are runs left out.
+    Timings come last, and those of one shape share a job, since they must not run beside each other.
     """
     crowded = room is not None and len(tasks) > room
     first_seed = min((task.spec.seed for task in tasks), default=0)
-    groups: dict[tuple[object, ...], list[Task]] = {}
+    groups: dict[tuple[int, object, object], list[Task]] = {}
     for task in tasks:
         shape = (task.placement.nodes, task.placement.ranks, task.placement.cores_per_rank)
         waits_for = tuple(parent for parent in task.parents if not parent.result())
-        groups.setdefault((shape, waits_for, task.spec.seed > first_seed and not crowded), []).append(task)
-    ordered = [groups[key] for key in sorted(groups, key=lambda key: bool(key[-1]))]
+        turn = 2 if task.spec.timing else int(task.spec.seed > first_seed and not crowded)
+        groups.setdefault((turn, shape, waits_for), []).append(task)
+    ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
     ordered = _parents_first(ordered)[:room]
-    jobs = [1 if crowded else len(group) for group in ordered]
-    for _ in range(min(room or 0, sum(map(len, ordered))) - sum(jobs) if crowded else 0):
-        jobs[max(range(len(jobs)), key=lambda index: len(ordered[index]) / jobs[index])] += 1
+    most = [1 if group[0].spec.timing else len(group) for group in ordered]
+    jobs = [1 if crowded else count for count in most]
+    for _ in range(min(room or 0, sum(most)) - sum(jobs) if crowded else 0):
+        jobs[max(range(len(jobs)), key=lambda index: most[index] / jobs[index])] += 1
     batches = []
     for group, count in zip(ordered, jobs, strict=True):
         lanes = [group[lane::count] for lane in range(count)]

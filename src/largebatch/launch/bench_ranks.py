@@ -12,7 +12,7 @@ from largebatch.errors import UserError
 from largebatch.files import make_untracked
 from largebatch.launch.rank_setup import device_for, join_ranks, set_environment
 from largebatch.launch.seat import Seat, inherited_seat
-from largebatch.measure.allreduce import Timing, time_algorithms
+from largebatch.measure.allreduce import AlgorithmTime, time_algorithms
 from largebatch.placement import Placement
 from largebatch.process import die_with_parent
 from largebatch.profile import Profile, usable_cores
@@ -20,7 +20,9 @@ from largebatch.sync.world import World
 from largebatch.train.attempt import device_name
 
 
-def _rank(seat: Seat, profile: Profile, folder: Path, sizes: Sequence[int], rounds: int) -> tuple[str, list[Timing]]:
+def _rank(
+    seat: Seat, profile: Profile, folder: Path, sizes: Sequence[int], rounds: int
+) -> tuple[str, list[AlgorithmTime]]:
     set_environment(profile.site)
     torch.set_num_threads(1)
     world = World(seat.rank, seat.ranks, device_for(Placement("cuda" if profile.gpus_per_node else "cpu"), seat))
@@ -39,7 +41,7 @@ def _helper(parent: int, seat: Seat, profile: Profile, folder: Path, sizes: Sequ
 
 def bench_allreduce(
     profile: Profile, folder: Path, ranks: int | None, sizes: Sequence[int], rounds: int
-) -> tuple[str, list[Timing]] | None:
+) -> tuple[str, list[AlgorithmTime]] | None:
     """On rank 0, a line about the hardware, and the timings. `folder` must be shared by the nodes."""
     make_untracked(folder)
     if seat := inherited_seat():

@@ -1,39 +1,47 @@
-"""What a plan costs: device-hours spent and left, and disk space."""
+"""What a plan costs: device-hours spent and left, time limits, and disk space."""
 
+import math
 from dataclasses import dataclass
 from datetime import datetime
 
-from largebatch import cost
+from largebatch.cost.fit import fit_runs
+from largebatch.cost.model import Model, kind_of
+from largebatch.cost.traffic import gradient_bytes
 from largebatch.files import read_json
+from largebatch.launch.batch import Batch
+from largebatch.launch.hardware import setup_of
 from largebatch.launch.plan import Plan, PlannedRun
+from largebatch.profile import Profile
+from largebatch.recipe import Adam
 from largebatch.store import Run, read_rows
 
 CHECKPOINTS_AT_ONCE = 3  # two are kept while a third is written
+RUN_START_S = 60
+MARGINS = {True: 1.5, False: 3.0}  # on a job's time, by whether its speed rests on timings
 
 
 @dataclass(frozen=True)
 class Speed:
     images_per_s: float
     measured: bool
+    fitted: bool = False  # not measured, but predicted from timings of its kind
 
 
 def _kind(planned: PlannedRun) -> tuple[object, ...]:
     """Runs of one kind take the same time per image."""
     spec, placement = planned.task.spec, planned.task.placement
-    return (
-        spec.model,
-        str(spec.arguments),
-        spec.data,
-        spec.transform,
-        spec.precision,
-        spec.batch,
-        spec.group,
-        (spec.measure, spec.conservative, spec.adversarial, spec.dense_batch, spec.sync),
-        placement.ranks,
-    )
+    timing = spec.timing and spec.timing.model_dump_json()
+    return kind_of(spec), spec.batch, (spec.measure, spec.dense_batch, spec.sync, timing), placement.ranks
 
 
-def speeds(plan: Plan) -> dict[str, Speed]:
+def model_of(plan: Plan) -> Model:
+    """Fitted to the timings that the results folder holds from this site."""
+    site = setup_of(plan.profile, look_up_host=False).site
+    timings = [run for run in plan.store.timings() if (setup := run.setup()) and setup.site == site]
+    return fit_runs(setup_of(plan.profile, plan.choices, look_up_host=bool(timings)), timings)
+
+
+def speeds(plan: Plan, model: Model | None = None) -> dict[str, Speed]:
     """By run id. An outside model that has neither run nor been checked has none."""
     own, by_kind = {}, {}
     for planned in plan.runs:
@@ -42,17 +50,14 @@ def speeds(plan: Plan) -> dict[str, Speed]:
             own[planned.task.run.id] = by_kind[(*_kind(planned)[:-1], int(rows[-1]["ranks"]))] = float(
                 rows[-1]["images_per_s"]
             )
-    found = {}
+    found, model = {}, model or model_of(plan)
     for planned in plan.runs:
         task = planned.task
         if rate := by_kind.get(_kind(planned)) and own.get(task.run.id, by_kind[_kind(planned)]):
             found[task.run.id] = Speed(rate, True)
-        elif planned.footprint:
-            rate = cost.estimated_images_per_s(task.spec, task.placement, planned.footprint, plan.profile.gpu_model)
-            repeats = (task.spec.conservative.updates if task.spec.conservative else 1) * (
-                3 if task.spec.adversarial else 1
-            )
-            found[task.run.id] = Speed(rate / repeats, False)
+        elif work := model.work(task.spec, planned.footprint):
+            step = model.step(task.spec, task.placement, work)
+            found[task.run.id] = Speed(task.spec.batch / step.total_s, False, kind_of(task.spec) in model.works)
     return found
 
 
@@ -63,6 +68,31 @@ def seconds_left(planned: PlannedRun, step: int, speed: Speed | None) -> float |
         return None
     last = min(planned.total_steps, planned.task.stop_after or planned.total_steps)
     return max(0, last - step) * planned.task.spec.batch / speed.images_per_s
+
+
+def with_time_limits(plan: Plan, batches: list[Batch]) -> list[Profile]:
+    """For each batch, the profile with the time that its longest job needs, if that is less than the site allows.
+
+    A short job starts sooner. One that proves too short resumes, as at any time limit.
+    """
+    profile, known = plan.profile, speeds(plan)
+    planned = {each.task.run.id: each for each in plan.runs}
+
+    def seconds(run: Run) -> float:
+        speed = known.get(run.id)
+        left = seconds_left(planned[run.id], run.saved_step(), speed)
+        return (
+            math.inf if left is None or speed is None else RUN_START_S + left * MARGINS[speed.measured or speed.fitted]
+        )
+
+    def minutes(batch: Batch) -> int:
+        if batch.timed and any(task.spec.timing and task.spec.timing.link_mbit for task in batch.tasks):
+            return profile.time_limit_minutes
+        longest = max(sum(seconds(task.run) for task in lane) for lane in batch.lanes)
+        needed = (longest + profile.startup_timeout_s + profile.warning_s) / 60
+        return math.ceil(min(needed, profile.time_limit_minutes))
+
+    return [profile.replace(time_limit_minutes=minutes(batch)) for batch in batches]
 
 
 def rank_hours_spent(run: Run) -> float:
@@ -79,8 +109,9 @@ def rank_hours_spent(run: Run) -> float:
 def disk_bytes(plan: Plan) -> tuple[int, int]:
     """What the unfinished runs' checkpoints need in the end, and at most while all of them run."""
     sizes = [
-        cost.checkpoint_bytes(run.task.spec, run.footprint)
+        (3 if isinstance(run.task.spec.optimizer, Adam) else 2)
+        * gradient_bytes(run.task.spec, run.footprint.parameters)
         for run in plan.runs
-        if run.footprint and not (run.task.run.result() or run.task.spec.measure)
+        if run.footprint and not (run.task.run.result() or run.task.spec.measure or run.task.spec.timing)
     ]
     return sum(sizes), CHECKPOINTS_AT_ONCE * sum(sizes)

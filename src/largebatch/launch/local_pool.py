@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-import largebatch.train.loop  # noqa: F401 (for the ranks to inherit)
+import largebatch.measure.run
+import largebatch.measure.timing  # noqa: F401 (for the ranks to inherit)
 from largebatch.catalogue import TORCHVISION_MODELS
 from largebatch.launch import failures
 from largebatch.launch.failures import Failure
@@ -64,7 +65,7 @@ class Pool:
     def _start_what_fits(self) -> None:
         unsettled = {task.run for task in [*self.waiting, *(started.task for started in self.running)]}
         for task in list(self.waiting):
-            needed = min(task.placement.ranks, self.slots)
+            needed = self.slots if task.spec.timing else min(task.placement.ranks, self.slots)  # a timing runs alone
             if needed > len(self.free):
                 return
             if unsettled.intersection(task.parents) or task.run.has_writer() or task not in self.waiting:

@@ -12,11 +12,13 @@ from largebatch.catalogue import Footprint
 from largebatch.data.decoded import require_fit
 from largebatch.data.header import Header, read_header
 from largebatch.errors import UserError
-from largebatch.placement import Algorithm, Parallelism, Placement, place, with_parallelism
+from largebatch.launch.hardware import setup_of
+from largebatch.measures import Algorithm, Parallelism
+from largebatch.placement import Placement, place, with_parallelism
 from largebatch.profile import Profile
 from largebatch.runfile import Request, missing_data
 from largebatch.spec import RunSpec
-from largebatch.store import AGAIN, DataRecord, Store
+from largebatch.store import AGAIN, DataRecord, Setup, Store
 from largebatch.task import Task
 
 NO_DATA = "DATA"  # stands for the fingerprint in the id of a run whose pack is not at hand
@@ -36,6 +38,13 @@ class Wishes:
     all_reduce: Algorithm = "backend"
     parallel: Parallelism = "data"
 
+    @property
+    def choices(self) -> str:
+        """Those that change a timing."""
+        names = ("micro_batch", "compile", "loader_workers", "all_reduce", "parallel")
+        given = (name for name in names if getattr(self, name) != getattr(Wishes, name))
+        return ", ".join(f"{name} = {getattr(self, name)}" for name in given)
+
 
 @dataclass(frozen=True)
 class PlannedRun:
@@ -43,6 +52,7 @@ class PlannedRun:
     label: str
     data: DataRecord | None  # None while the pack is not at hand
     footprint: Footprint | None  # None for an outside model that has not been checked
+    setup: Setup | None = None  # of a timing
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -55,6 +65,8 @@ class PlannedRun:
     def total_steps(self) -> int | None:
         """For a measure, the training steps that would take about as long."""
         spec = self.task.spec
+        if spec.timing:
+            return spec.timing.steps_of_work
         epochs = spec.measure.epochs_of_work if spec.measure else spec.epochs
         return self.steps_per_epoch and math.ceil(self.steps_per_epoch * epochs)
 
@@ -67,12 +79,15 @@ class Plan:
     profile: Profile
     store: Store
     obstacles: list[str] = field(default_factory=list)  # what must be supplied before a launch
+    notes: list[str] = field(default_factory=list)
+    choices: str = ""  # the wishes that change a run's speed
 
 
 def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: Store, wishes: Wishes) -> Plan:
     runs: dict[str, PlannedRun] = {}
     obstacles: dict[str, None] = {}
     header_of, check_fit = cache(read_header), cache(require_fit)
+    setup_here = cache(lambda: setup_of(profile, wishes.choices))
 
     def data_of(request: Request) -> DataRecord | None:
         if request.pack is None:
@@ -87,15 +102,18 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
 
     def add(label: str, request: Request, for_weights: bool = False) -> PlannedRun:
         spec, data = request.spec, data_of(request)
-        run = store.run(f"{spec.hash}-{data.fingerprint if data else NO_DATA}")
+        setup = setup_here() if spec.timing else None
+        if setup and not setup.host:
+            obstacles["cluster: a timing is stored under its cluster's name, and `scontrol show config` gave none."] = (
+                None
+            )
+        run = store.run("-".join([spec.hash, data.fingerprint if data else NO_DATA, *([setup.key] if setup else [])]))
         while for_weights and run.lacks_weights():  # its logs may be published, so they stay as they are
             run = store.run(run.id + AGAIN)
         parents = [add(f"parent of {label}", parent, not run.result()) for parent in request.parents]
         if run.id not in runs:
             try:
-                placement = with_parallelism(
-                    place(spec, profile, wishes.ranks, wishes.micro_batch), spec, wishes.parallel
-                )
+                placement = _placement(spec, profile, wishes)
             except UserError:
                 if not run.result():  # a finished run need not fit this site
                     raise
@@ -104,12 +122,7 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
                 spec,
                 run,
                 request.pack or Path(),
-                replace(
-                    placement,
-                    compile=wishes.compile,
-                    loader_workers=wishes.loader_workers,
-                    all_reduce=wishes.all_reduce,
-                ),
+                placement,
                 request.module_folders if spec.own_model else (),
                 tuple(parent.task.run for parent in parents),
                 wishes.stop_after,
@@ -117,12 +130,21 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
                 profile.site,
             )
             footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
-            runs[run.id] = PlannedRun(task, label, data, footprint)
+            runs[run.id] = PlannedRun(task, label, data, footprint, setup)
         return runs[run.id]
 
     for label, request in requests:
         add(label, request)
-    return Plan(share_cores(list(runs.values()), profile), profile, store, list(obstacles))
+    return Plan(share_cores(list(runs.values()), profile), profile, store, list(obstacles), choices=wishes.choices)
+
+
+def _placement(spec: RunSpec, profile: Profile, wishes: Wishes) -> Placement:
+    """What a timing names for itself stands, and the wishes fill in the rest."""
+    timing = spec.timing
+    parallel = timing.parallel if timing and timing.parallel != "data" else wishes.parallel
+    all_reduce = timing.all_reduce if timing and timing.all_reduce != "backend" else wishes.all_reduce
+    placement = with_parallelism(place(spec, profile, wishes.ranks, wishes.micro_batch), spec, parallel)
+    return replace(placement, compile=wishes.compile, loader_workers=wishes.loader_workers, all_reduce=all_reduce)
 
 
 def _data_record(spec: RunSpec, header: Header, parents: list[DataRecord]) -> DataRecord:
@@ -149,14 +171,17 @@ def share_cores(runs: list[PlannedRun], profile: Profile) -> list[PlannedRun]:
 
     Finished runs count too: the number of threads changes the rounding, so a resumed grid must keep it.
     """
-    if profile.scheduler != "local" or profile.gpus_per_node or not runs:
+    sharing = [run for run in runs if not run.task.spec.timing]
+    if not profile.is_local_cpu or not sharing:
         return runs
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    largest = max(run.footprint.bytes_needed(run.task.spec.group, 4) if run.footprint else 4 << 30 for run in runs)
-    ranks = sum(run.task.placement.ranks for run in runs)
+    largest = max(run.footprint.bytes_needed(run.task.spec.group, 4) if run.footprint else 4 << 30 for run in sharing)
+    ranks = sum(run.task.placement.ranks for run in sharing)
     at_once = max(1, min(ranks, memory // 2 // (largest + HOST_OVERHEAD_BYTES)))
-    cores = max(1, profile.cpus_per_node // max(at_once, *(run.task.placement.ranks for run in runs)))
+    cores = max(1, profile.cpus_per_node // max(at_once, *(run.task.placement.ranks for run in sharing)))
     return [
         replace(run, task=replace(run.task, placement=replace(run.task.placement, cores_per_rank=cores)))
+        if not run.task.spec.timing
+        else run
         for run in runs
     ]

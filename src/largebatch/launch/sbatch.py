@@ -90,6 +90,8 @@ def enter_command(profile: Profile, store: Store) -> list[str]:
 
 
 def script_for(batch: Batch, profile: Profile, after_jobs: Sequence[str] = ()) -> Script:
+    if batch.timed:
+        profile = profile.replace(sbatch={"exclusive": True, **profile.sbatch})
     parameters = resources(profile, batch.placement)
     parameters["job_name"] = batch.name
     flags = parameters["additional_parameters"]

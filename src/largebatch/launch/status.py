@@ -1,16 +1,18 @@
 """Where each run of a plan stands, from its folder and the queue."""
 
+import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from largebatch.cost.model import Model
 from largebatch.files import read_json
 from largebatch.launch import budget, failures, slurm
 from largebatch.launch.batch import PREFIX, lanes_of
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.launch.slurm import Job
 from largebatch.launch.watchdog import log_path
-from largebatch.store import Run, Store, read_rows
+from largebatch.store import Run, Setup, Store, read_rows
 
 State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
@@ -40,19 +42,25 @@ class RunStatus:
         return None if self.seconds_left is None else self.seconds_left * self.ranks / 3600
 
 
+def _belongs(run: Run, setup: Setup | None) -> bool:
+    theirs = run.setup() if setup else None
+    return not (setup and theirs) or setup == (theirs if setup.host else replace(theirs, host=None))
+
+
 def with_existing_runs(plan: Plan) -> Plan:
     """Where a pack is not at hand, follow the runs that the folder holds for the same spec."""
     runs = []
     for planned in plan.runs:
         found = [] if planned.data else plan.store.find(planned.task.spec.hash)
+        found = [run for run in found if _belongs(run, planned.setup)]
         runs += [replace(planned, task=replace(planned.task, run=run), data=run.data()) for run in found] or [planned]
     return replace(plan, runs=runs)
 
 
-def statuses(plan: Plan) -> list[RunStatus]:
+def statuses(plan: Plan, model: Model | None = None) -> list[RunStatus]:
     # The queue is read first, so a job that ends meanwhile is seen with its result and not as stopped.
     queued = slurm.jobs_by_run(plan.store)
-    speeds = budget.speeds(plan)
+    speeds = budget.speeds(plan, model)
     return [
         _status(planned, plan.store, queued.get(planned.task.run.id, []), speeds.get(planned.task.run.id))
         for planned in plan.runs
@@ -64,13 +72,13 @@ def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Sp
     state, reason = _state(run, store, jobs)
     epochs, steps = read_rows(run.metrics_csv), read_rows(run.steps_csv)
     step = int(steps[-1]["step"]) if steps else 0
-    attempt = run.last_attempt()
+    attempt, trains = run.last_attempt(), not (planned.task.spec.measure or planned.task.spec.timing)
     return RunStatus(
         run=run.id,
         label=planned.label,
         state=state,
         epoch=len(epochs),
-        epochs=0 if planned.task.spec.measure else planned.task.spec.epochs,
+        epochs=planned.task.spec.epochs if trains else 0,
         step=step,
         steps=planned.total_steps,
         val_top1_error=float(epochs[-1]["val_top1_error"]) if epochs else None,
@@ -83,11 +91,13 @@ def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Sp
         gpu_hours_spent=budget.rank_hours_spent(run),
         restarts=max(0, len(run.attempt_paths()) - 1),
         job=jobs[0].id if jobs else (attempt or {}).get("job_id"),
-        reason=_finding(run) if planned.task.spec.measure and state == "finished" else reason,
+        reason=_finding(run) if not trains and state == "finished" else reason,
     )
 
 
 def _finding(run: Run) -> str:
+    if rounds := read_rows(run.log("timing")):
+        return f"{1e3 * statistics.median(float(row['step_s']) for row in rounds):.4g} ms a step"
     rows = read_rows(run.measure_csv)
     if rows and "sharpness" in rows[-1]:
         return f"sharpness {float(rows[-1]['sharpness']):.3g}"

@@ -58,8 +58,9 @@ def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) 
         # A successor's id is the later one, and it is the one that a child must wait for.
         job_of = {run_id: jobs[-1].id for run_id, jobs in slurm.jobs_by_run(plan.store).items()}
         job_ids, left_out = [], {task.run.id for task in tasks}
-        for batch in make_batches(tasks, plan.profile, plan.store, _room(plan)):
-            script = script_for(batch, plan.profile, _parents_jobs(batch, job_of))
+        batches = make_batches(tasks, plan.profile, plan.store, _room(plan))
+        for batch, profile in zip(batches, budget.with_time_limits(plan, batches), strict=True):
+            script = script_for(batch, profile, _earlier_jobs(batch, plan, job_of))
             code.freeze(plan.store)
             batch.write()
             job_ids.append(script.send())
@@ -85,7 +86,11 @@ def _check_partition(profile: Profile, tasks: list[Task]) -> None:
         )
 
 
-def _parents_jobs(batch: Batch, job_of: dict[str, str]) -> list[str]:
+def _earlier_jobs(batch: Batch, plan: Plan, job_of: dict[str, str]) -> list[str]:
+    """A run waits for its parents. A timing waits for the whole grid, which would share its network and disks."""
+    if batch.timed:
+        jobs = (job_of[each.task.run.id] for each in plan.runs if each.task.run.id in job_of)
+        return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
     return list(dict.fromkeys(job_of[parent.id] for parent in batch.tasks[0].parents if parent.id in job_of))
 
 
@@ -126,7 +131,8 @@ def scripts(plan: Plan) -> list[tuple[Batch, "Script"]]:
     limit = plan.profile.max_queued_jobs
     tasks = [_as_launched(run.task) for run in _missing(plan)]
     batches = make_batches(tasks, plan.profile, plan.store, limit and limit // (1 if plan.profile.requeue else 2))
-    return [(batch, script_for(batch, plan.profile)) for batch in batches]
+    profiles = budget.with_time_limits(plan, batches)
+    return [(batch, script_for(batch, profile)) for batch, profile in zip(batches, profiles, strict=True)]
 
 
 def write_scripts(plan: Plan, guards: Guards, folder: Path) -> list[Path]:
@@ -142,7 +148,7 @@ def write_scripts(plan: Plan, guards: Guards, folder: Path) -> list[Path]:
             batch.write()
             paths.append(folder / f"{number:02d}-{batch.name}.sbatch")
             write_text(paths[-1], script.text)
-            jobs = _parents_jobs(batch, job_of)
+            jobs = _earlier_jobs(batch, plan, job_of)
             after = ":".join([" --dependency=afterany", *jobs]) if jobs else ""
             lines.append(f'job{number}=$(sbatch --parsable{after} {shlex.quote(paths[-1].name)} | cut -d";" -f1)')
             job_of |= _job_of_each_run(batch, f"${{job{number}}}")
@@ -174,7 +180,7 @@ def accepted(plan: Plan, guards: Guards) -> Iterator[list[Task]]:
 def _set_up(planned: PlannedRun) -> None:
     task, run = planned.task, planned.task.run
     assert planned.data
-    run.create(task.spec, planned.data, task.parents)
+    run.create(task.spec, planned.data, task.parents, planned.setup)
     make_untracked(run.launch_folder)
     failures.clear(run)
     for stale in (run.micro_batch_limit, run.pack_link):

@@ -21,6 +21,14 @@ from largebatch.pulse import Phase, Pulse
 from largebatch.store import read_rows
 from largebatch.task import Task
 
+# Only sockets can be slowed.
+NCCL_OVER_ONE_SOCKET: dict[str, str | int] = {
+    "NCCL_NET": "Socket",
+    **dict.fromkeys(["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_MAX_NCHANNELS"], 1),
+    **dict.fromkeys(["NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"], 1),
+    "NCCL_NVLS_ENABLE": 0,
+}
+
 
 def run_rank(task: Task, seat: Seat) -> int:
     """Returns the exit status. What happened to the run is in its folder."""
@@ -62,11 +70,15 @@ def _become_writer(task: Task, held: ExitStack) -> bool:
 
 
 def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
+    if task.spec.timing and task.spec.timing.link_mbit:
+        over_sockets = task.site.environment | NCCL_OVER_ONE_SOCKET
+        task = replace(task, site=task.site.replace(environment=over_sockets, require_infiniband=False))
     set_environment(task.site)
     if task.module_folders:
         sys.path[:0] = map(str, task.module_folders)
         os.chdir(task.module_folders[0])  # the files that the model reads were frozen with it
     from largebatch.measure.run import measure
+    from largebatch.measure.timing import time_steps
     from largebatch.sync.world import World
     from largebatch.train.loop import train
 
@@ -84,7 +96,8 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
             task = replace(
                 task, placement=replace(task.placement, micro_batch=int(task.run.micro_batch_limit.read_text()))
             )
-        print((measure if task.spec.measure else train)(replace(task, pack=pack), world, pulse, launch))
+        work = measure if task.spec.measure else time_steps if task.spec.timing else train
+        print(work(replace(task, pack=pack), world, pulse, launch))
 
 
 if __name__ == "__main__":

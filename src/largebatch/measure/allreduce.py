@@ -13,7 +13,7 @@ from largebatch.sync.world import World
 
 
 @dataclass(frozen=True)
-class Timing:
+class AlgorithmTime:
     algorithm: str
     bytes: int
     median_s: float
@@ -21,7 +21,7 @@ class Timing:
     highest_s: float
 
 
-def _once(all_reduce: AllReduce, values: torch.Tensor, world: World) -> float:
+def time_once(all_reduce: AllReduce, values: torch.Tensor, world: World) -> float:
     """The slowest rank's time. The sum is checked."""
     values.fill_(world.rank + 1)
     world.read_sum(values.new_zeros(1))  # all start together
@@ -34,13 +34,13 @@ def _once(all_reduce: AllReduce, values: torch.Tensor, world: World) -> float:
     return max(world.gather(seconds))
 
 
-def time_algorithms(world: World, sizes: Sequence[int], rounds: int) -> list[Timing]:
+def time_algorithms(world: World, sizes: Sequence[int], rounds: int) -> list[AlgorithmTime]:
     """On float32 values. The algorithms take turns, and each one's first round is discarded."""
     algorithms = {name: all_reduce_by(name, world) for name in ALGORITHMS}
     timings = []
     for size in sizes:
         values = torch.empty(max(1, size // 4), device=world.device)
-        times = [[_once(each, values, world) for each in algorithms.values()] for _ in range(rounds + 1)][1:]
+        times = [[time_once(each, values, world) for each in algorithms.values()] for _ in range(rounds + 1)][1:]
         for name, own in zip(algorithms, zip(*times, strict=True), strict=True):
-            timings.append(Timing(name, values.nbytes, statistics.median(own), min(own), max(own)))
+            timings.append(AlgorithmTime(name, values.nbytes, statistics.median(own), min(own), max(own)))
     return timings

@@ -142,13 +142,13 @@ def _by_batch(base: RunSpec, batches: list[int], scale: Scale, source: str, **ab
     ]
 
 
-def _doublings(first: int, last: int) -> list[int]:
+def doublings(first: int, last: int) -> list[int]:
     return [first << power for power in range((last // first).bit_length())]
 
 
 @PAPER.defines("figure1", "Figure 1: error against batch size")
 def figure1(scale: Scale) -> Contents:
-    base, batches = recipe(scale), _doublings(32, 4096) if scale == "small" else _doublings(64, 65536)
+    base, batches = recipe(scale), doublings(32, 4096) if scale == "small" else doublings(64, 65536)
     cells = dict(zip(batches, _by_batch(base, batches, scale, "Figure 3"), strict=True))
     baseline, large = cells[base.batch], large_batch(scale)
     claims = (
@@ -188,7 +188,7 @@ def figure6(scale: Scale) -> Contents:
     """No larger data is embedded, so the small scale changes the size of the data the other way."""
     small = scale == "small"
     base = recipe(scale).replace(train_images=4096) if small else recipe(scale).replace(data="imagenet-5k")
-    batches = _doublings(base.batch, 1024 if small else 65536)
+    batches = doublings(base.batch, 1024 if small else 65536)
     cells = [replace(cell, seeds=3 if small else 1) for cell in _by_batch(base, batches, scale, "Figure 6 (text)")]
     claim = _matches(f"Batch {large_batch(scale)} keeps the error", cells[batches.index(large_batch(scale))], cells[0])
     notes = ("On a quarter of the images of goyal-figure1.",) if small else ()
@@ -199,5 +199,5 @@ def figure6(scale: Scale) -> Contents:
 def table3a(scale: Scale) -> Contents:
     base = recipe(scale)
     return Contents(
-        _by_batch(base, _doublings(base.batch, 2 * large_batch(scale)), scale, "Table 3a", model="ResNet-50")
+        _by_batch(base, doublings(base.batch, 2 * large_batch(scale)), scale, "Table 3a", model="ResNet-50")
     )

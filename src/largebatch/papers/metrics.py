@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Log = Literal["metrics", "measure", "layers", "noise"]
+Log = Literal["metrics", "measure", "layers", "noise", "timing", "calculated"]  # the last needs no run
 Reduction = Literal[
     "first",
     "last",
     "min",
+    "median",
     "median5",  # of the last five rows
     "mean5",
     "at_target",  # in the first epoch whose validation accuracy reaches `target`
@@ -28,6 +29,9 @@ class Metric:
     decimals: int | None = 2  # None: three significant digits
     tensor: str | None = None  # whose rows of layers.csv to read
     target: float | None = None
+    relative: bool = False  # divided by the same column of the cell that `Cell.relative_to` names
+    factor: float = 1.0  # to its unit
+    offset: float = 0.0
 
     @property
     def counts_errors(self) -> bool:
@@ -103,11 +107,52 @@ def of_tensor(column: str, label: str, tensor: str, reduction: Literal["first", 
     return Metric(column, label, f"{label} {when}", column, reduction, "layers", decimals=None, tensor=tensor)
 
 
-COSTS = {"step": "steps", "seconds": "training seconds", "gpu_hours": "GPU-hours"}
+def _timed(name: str, label: str, description: str, column: str | None = None, factor: float = 1.0) -> Metric:
+    return Metric(name, label, description, column or name, "median", "timing", decimals=None, factor=factor)
+
+
+STEP_TIME = _timed("step_ms", "time per step (ms)", "a step's time, after warm-up", "step_s", 1e3)
+COMPUTE_TIME = _timed("compute_ms", "part of a step (ms)", "its time with each rank alone", "compute_s", 1e3)
+COMMUNICATION_TIME = _timed(
+    "communication_ms", "part of a step (ms)", "what combining the ranks adds to it", "communication_s", 1e3
+)
+LOADING_TIME = _timed("loading_ms", "part of a step (ms)", "what loading adds to it", "loading_s", 1e3)
+EPOCH_TIME = _timed("epoch_s", "time per epoch (s)", "an epoch's time at that pace, without validation")
+TRAINING_SECONDS = _timed("train_s", "time to train (s)", "all epochs' time at the timed pace, without validation")
+TRAINING_HOURS = replace(TRAINING_SECONDS, name="train_h", label="time to train (h)", factor=1 / 3600)
+THROUGHPUT = _timed("images_per_s", "throughput (images/s)", "images a second, after warm-up")
+PRELOADED_THROUGHPUT = _timed("preloaded_images_per_s", "throughput (images/s)", "the same with batches at hand")
+SENT = _timed("sent_mb", "sent per step and worker (MB)", "bytes that a worker sends in a step", "sent_bytes", 1e-6)
+SPEED_UP = replace(_timed("speed_up", "speed-up", "the ratio of throughputs", "images_per_s"), relative=True)
+EFFICIENCY = replace(
+    _timed(
+        "efficiency", "efficiency (%)", "throughput per rank against the row that has 100", "images_per_rank_s", 100
+    ),
+    relative=True,
+    decimals=1,
+)
+STEP_TIME_RISE = replace(
+    _timed("step_rise", "rise in time per step (%)", "its rise over the row that has 0", "step_s", 100),
+    relative=True,
+    offset=-100,
+    decimals=1,
+)
+
+
+def _calculated(column: str, label: str, description: str, factor: float = 1.0) -> Metric:
+    return Metric(column, label, description, column, log="calculated", decimals=None, factor=factor)
+
+
+ITERATIONS = _calculated("iterations", "iterations", "the run's steps")
+OPERATIONS = _calculated("operations", "operations (PFLOP)", "its floating-point operations", 1e-15)
+GRADIENT_VOLUME = _calculated("gradient_bytes", "gradients (GB)", "its steps times the size of the weights", 1e-9)
+MESSAGE_ROUNDS = _calculated("rounds", "rounds of messages", "its rounds of messages under halving and doubling")
+
+COSTS = {"epoch": "epochs", "step": "steps", "seconds": "training seconds", "gpu_hours": "GPU-hours"}
 
 
 def to_target(column: str, accuracy: float) -> Metric:
     label = f"{COSTS[column]} to {accuracy:.2f}%"
     note = " (on a CPU, hours per rank)" if column == "gpu_hours" else ""
-    decimals = 0 if column == "step" else None
+    decimals = {"step": 0, "epoch": 1}.get(column)
     return Metric(f"{column}_to_target", label, label + note, column, "at_target", decimals=decimals, target=accuracy)

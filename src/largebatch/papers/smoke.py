@@ -12,6 +12,9 @@ def smoke_spec(spec: RunSpec) -> RunSpec:
     if spec.measure:
         parent, *other = map(smoke_spec, spec.parents)
         return parent.measured(_shortened(spec.measure), parent.batch, *other)
+    if timing := spec.timing:  # without the recipe's rates, which change no time, many cells share a run
+        plain = smoke_spec(spec.replace(timing=None)).replace(optimizer={"lr": 0.01}, schedule=Schedule())
+        return plain.replace(timing=timing.replace(ranks=min(2, timing.ranks), warmup_steps=1, steps=1, rounds=1))
     rates = spec.rates
     schedule: dict[str, Any] = {"decay": "poly", "power": rates.power} if rates.power else {}
     if rates.warmup != "none":

@@ -16,6 +16,7 @@ from largebatch.spec import PARENT_FIELDS, RunSpec
 Scale = Literal["paper", "small", "smoke"]
 SCALES: tuple[Scale, ...] = ("paper", "small", "smoke")
 MAX_SEEDS = 1000
+KINDS_BY_LOG = {"measure": "a measure", "timing": "a timing", "calculated": "a timing"}
 USUAL_PLOTS: tuple[Plot, ...] = (Points(), Curves())
 
 
@@ -32,6 +33,7 @@ class Cell:
     x: int | float | str | None = None
     panel: str = ""
     one_parent: bool = False  # all seeds start from the same parent run
+    relative_to: tuple[str, str] | None = None  # the row and column of a relative metric's baseline
 
     @property
     def place(self) -> tuple[str, str]:
@@ -42,6 +44,8 @@ class Cell:
 
     @cached_property
     def _specs(self) -> list[RunSpec]:
+        if self.metric.log == "calculated":
+            return []
         if self.one_parent:
             return [self.spec.replace(seed=self.spec.seed + offset) for offset in range(self.seeds)]
         return [_with_later_seed(self.spec, offset) for offset in range(self.seeds)]
@@ -92,8 +96,10 @@ class Table:
             if strange := {claim.higher, claim.lower or claim.higher} - places:
                 raise UserError(f"table {self.name}: the claim {claim.text!r} names {min(strange)}, which is no cell")
         for cell in self.cells:
-            if (cell.metric.log == "measure") != bool(cell.spec.measure):
-                kind = "a measure" if cell.spec.measure else "a training run"
+            if cell.metric.relative and cell.relative_to not in places:
+                raise UserError(f"table {self.name}: {cell.place} needs relative_to, with a cell's row and column")
+            kind = "a measure" if cell.spec.measure else "a timing" if cell.spec.timing else "a training run"
+            if kind != KINDS_BY_LOG.get(cell.metric.log, "a training run"):
                 raise UserError(f"table {self.name}: the metric {cell.metric.name} of {cell.place} is none of {kind}")
 
     @property

@@ -24,7 +24,7 @@ def _seeds(scale: Scale) -> int:
     return 3 if scale == "small" else 1
 
 
-def _accuracies(paper: str, table: str) -> list[Entry]:
+def accuracies(paper: str, table: str) -> list[Entry]:
     return [entry for entry in entries(paper, table) if entry.about["metric"].endswith("accuracy_pct")]
 
 
@@ -34,7 +34,7 @@ def _metric(entry: Entry) -> Metric:
     return MEAN_ACCURACY if entry.about["paper"] == V3 else FINAL_ACCURACY
 
 
-def _cells(values: list[Entry], scale: Scale, by_rate: bool = False) -> list[Cell]:
+def cells_of(values: list[Entry], scale: Scale, by_rate: bool = False) -> list[Cell]:
     """A row names what tells it from the others. With `by_rate`, its x is its rate."""
     settings = list(map(Setting.of, values))
     several = {name for name in ("model", "epochs", "augmented") if len({getattr(each, name) for each in settings}) > 1}
@@ -66,9 +66,9 @@ def _by_batch(
     """`claimed` is the batch that is said to keep the accuracy, and `more` the table of v3 that goes further."""
 
     def contents(scale: Scale) -> Contents:
-        values = _accuracies(*source)
-        values += [entry for entry in _accuracies(V3, more) if int(entry.about["batch"]) > 8192] if more else []
-        cells = _cells(values, scale)
+        values = accuracies(*source)
+        values += [entry for entry in accuracies(V3, more) if int(entry.about["batch"]) > 8192] if more else []
+        cells = cells_of(values, scale)
         if more:  # one metric for the whole table
             cells = [replace(cell, metric=FINAL_ACCURACY) for cell in cells]
         at = {int(entry.about["batch"]): cell for entry, cell in reversed(list(zip(values, cells, strict=True)))}
@@ -79,8 +79,8 @@ def _by_batch(
 
 def _by_rate(name: str, title: str, source: tuple[str, str]) -> Definition:
     def contents(scale: Scale) -> Contents:
-        values = _accuracies(*source)
-        baseline, *others = cells = _cells(values, scale, by_rate=True)
+        values = accuracies(*source)
+        baseline, *others = cells = cells_of(values, scale, by_rate=True)
         largest = [cell for cell in others if cell.spec.batch == others[-1].spec.batch]
         best = max(largest, key=lambda cell: cell.published.value if cell.published else 0)
         text = f"With plain SGD at the paper's best rate, batch {best.spec.batch} loses accuracy"
@@ -117,10 +117,6 @@ def table4(scale: Scale) -> Contents:
     note = "The weight norms follow from the initialisation alone, and so are the same on any data and at any batch."
     plots = (Points(x_label="layer", logarithmic=tuple(NORMS)),)
     return Contents(cells, (Claim(text, ("fc6.bias", ratio), ("conv1.bias", ratio)),), plots, (note,))
-
-
-table8 = _by_batch("table8", "Table 8: AlexNet-BN's accuracy in the timed runs", (REPORT, "Table 8"))
-table10 = _by_batch("table10", "Table 10: AlexNet's accuracy in the timed runs", (REPORT, "Table 10"))
 
 
 def _with_and_without_lars(scale: Scale) -> list[Cell]:
@@ -194,7 +190,7 @@ v3_table4 = _by_batch("v3-table4", "v3, Table 4: ResNet-50 with LARS", (V3, "Tab
 
 @PAPER.defines("v3-table5", "v3, Table 5: AlexNet-BN at the largest batch, trained for longer")
 def v3_table5(scale: Scale) -> Contents:
-    cells = _cells(_accuracies(V3, "Table 5"), scale)
+    cells = cells_of(accuracies(V3, "Table 5"), scale)
     claim = Claim("Twice the epochs raise the accuracy", cells[-1].place, cells[0].place)
     return Contents(cells, (claim,), (Points(x_label="epochs", x_axis="linear"), Curves()))
 

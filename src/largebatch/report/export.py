@@ -24,6 +24,8 @@ RUN_FILES = (
     "layers.csv",
     "noise.csv",
     "updates.csv",
+    "timing.csv",
+    "allreduce.csv",
 )
 ATTEMPT_FIELDS = (
     *("started", "seen", "ended", "outcome", "first_step", "last_step", "version", "commit", "code_digest"),

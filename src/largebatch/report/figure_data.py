@@ -13,6 +13,7 @@ from largebatch.report.reading import Damaged, Logs
 from largebatch.report.scores import Score, Scores
 
 MEASURED, PUBLISHED, FIT = "measured", "published", "fit"
+SHARED, PREDICTED = "measured on shared cores", "predicted"
 
 
 class Point(NamedTuple):
@@ -38,7 +39,8 @@ class FigureData:
 def figure_data(scores: Scores, plot: Plot) -> FigureData:
     diverged = dict.fromkeys(_name(score, scores) for score in scores.cells if "diverged" in score.states)
     remarks = [f"Diverged in some or all seeds: {'; '.join(diverged)}."] if diverged else []
-    if absent := sum(not score.values and "diverged" not in score.states for score in scores.cells):
+    valueless = (score for score in scores.cells if not score.values and score.predicted is None)
+    if absent := sum("diverged" not in score.states for score in valueless):
         remarks.append(f"{absent} of {len(scores.cells)} cells have no value yet.")
     if isinstance(plot, Points):
         cells = [score for score in scores.cells if score.cell.metric.name in plot.only or not plot.only]
@@ -68,7 +70,10 @@ def _cell(score: Score, plot: Points) -> Iterator[Point]:
     where = (cell.panel, cell.metric.label, cell.series or cell.column)
     if score.mean is not None:
         spread = score.std or 0
-        yield Point(*where, MEASURED, x, score.mean, score.mean - spread, score.mean + spread, len(score.values))
+        line = SHARED if score.shared_cores else MEASURED
+        yield Point(*where, line, x, score.mean, score.mean - spread, score.mean + spread, len(score.values))
+    if score.predicted is not None and not isinstance(x, str):
+        yield Point(*where, PREDICTED, x, score.predicted, score.predicted, score.predicted, None)
     if score.published:
         value, spread = score.published.value, score.published.std or 0
         yield Point(*where, PUBLISHED, x, value, value - spread, value + spread, None)
@@ -84,12 +89,12 @@ def _lines(scores: Scores, plot: Curves) -> Iterator[tuple[str, str, Score]]:
     def source(score: Score) -> tuple[str, str | None]:
         return (score.cell.spec if plot.log == "measure" else score.cell.spec.trained).hash, _tensor(score, plot)
 
-    by = plot.panels
+    by, trained = plot.panels, [score for score in scores.cells if not score.cell.spec.timing]
     if by == "auto":
-        pairs = {(score.cell.row, source(score)) for score in scores.cells}
+        pairs = {(score.cell.row, source(score)) for score in trained}
         by = "row" if len(pairs) > len(dict(pairs)) else "none"
     panels: dict[str, dict[object, Score]] = defaultdict(dict)
-    for score in scores.cells:
+    for score in trained:
         cell = score.cell
         title = {"row": cell.row, "series": cell.series or cell.column, "none": ""}[by]
         panels[title].setdefault(source(score), score)

@@ -22,7 +22,7 @@ from largebatch.files import write_text
 from largebatch.papers.plots import Curves, Points
 from largebatch.profile import usable_cores
 from largebatch.report import style, tables
-from largebatch.report.figure_data import FIT, MEASURED, PUBLISHED, FigureData, Point, figure_data
+from largebatch.report.figure_data import FIT, MEASURED, PREDICTED, PUBLISHED, SHARED, FigureData, Point, figure_data
 from largebatch.report.scores import Scores
 from largebatch.store import Store
 
@@ -30,6 +30,16 @@ T = TypeVar("T")
 MAX_PROCESSES = 8  # a login node is shared
 PANEL_INCHES = (3.7, 3.1)
 FEW_POINTS = 20
+KEYS = {
+    PUBLISHED: "Hollow: published.",
+    SHARED: "Half filled: ranks shared cores (†).",
+    PREDICTED: "Dashed with crosses: predicted or calculated.",
+}
+LOOKS: dict[str, dict[str, Any]] = {
+    PUBLISHED: {"markerfacecolor": "none", "markersize": 10},
+    SHARED: {"fillstyle": "left", "markersize": 8},
+    PREDICTED: {"marker": "x", "linestyle": "--", "linewidth": 1, "markersize": 5},
+}
 Lines = dict[tuple[str, str], list[Point]]  # by series and line
 
 
@@ -92,7 +102,7 @@ def draw(sheet: Sheet) -> Figure:
 def _key(data: FigureData) -> str:
     lines = {point.line for point in data.points}
     if isinstance(data.plot, Points):
-        return "Bars: deviation over seeds." + " Hollow: published." * (PUBLISHED in lines)
+        return " ".join(["Bars: deviation over seeds.", *(text for line, text in KEYS.items() if line in lines)])
     columns = data.plot.quantities[0].columns
     styles = f"Solid: {columns[0][1]}. Dashed: {columns[1][1]}. " if len(columns) > 1 else ""
     return f"{styles}{'Dotted: the fit against ln(step). ' * (FIT in lines)}Bands: the range over seeds."
@@ -125,7 +135,7 @@ def _draw_panel(axes: Axes, lines: Lines, names: list[str], plot: Points | Curve
         # Each series stands a little aside, so that none hides another.
         aside = ScaledTranslation(0.04 * (index - (len(names) - 1) / 2), 0, axes.figure.dpi_scale_trans)
         look |= {"marker": style.marker(index), "capsize": 3, "linestyle": "" if named or line != MEASURED else "-"}
-        look |= {"markerfacecolor": "none", "markersize": 10} if line == PUBLISHED else {}
+        look |= LOOKS.get(line, {})
         spreads = [high - mean for high, mean in zip(highs, means, strict=True)]
         bars = axes.errorbar(xs, means, spreads if any(spreads) else None, **look)
         for artist in bars.get_children():
@@ -137,7 +147,8 @@ def _x_axis(axes: Axes, places: list[float | str], plot: Points | Curves) -> Non
     axes.set_xlabel(plot.x_label)
     numbers = sorted(x for x in places if not isinstance(x, str))
     if len(numbers) < len(places):
-        axes.set_xticks(range(len(places)), list(map(str, places)), fontsize=8, rotation=45 * (len(places) > 6))
+        turned: dict[str, Any] = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if len(places) > 6 else {}
+        axes.set_xticks(range(len(places)), list(map(str, places)), fontsize=8, **turned)
         axes.set_xlim(-0.5, len(places) - 0.5)
     elif plot.x_axis == "doubling":
         style.doubling_axis(axes, [round(x) for x in numbers], plot.x_label)

@@ -13,6 +13,7 @@ _COMMANDS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "]": "{]}",
     "*": "{*}",
     "\N{SUPERSCRIPT TWO}": "$^2$",
+    "\N{DAGGER}": r"$\dagger$",
     "\N{MINUS SIGN}": "$-$",
     "\N{MICRO SIGN}": r"$\mu$",
 }

@@ -9,7 +9,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from largebatch.papers.metrics import Metric
-from largebatch.store import DataRecord, Run
+from largebatch.store import DataRecord, Run, Setup
 
 Columns = dict[str, tuple[str, ...]]
 
@@ -30,6 +30,10 @@ class Logs:
     @cached_property
     def result(self) -> dict[str, Any] | None:
         return self.run.result()
+
+    @cached_property
+    def setup(self) -> Setup | None:
+        return self.run.setup()
 
     def _table(self, log: str) -> Columns:
         if log not in self._tables:
@@ -92,6 +96,8 @@ class Logs:
                 value = values[0 if metric.reduction == "first" else -1]
             case "min":
                 value = min(values)
+            case "median":
+                value = statistics.median(values)
             case "median5":
                 value = statistics.median(values[-5:])
             case "mean5":

@@ -10,6 +10,7 @@ from largebatch import catalogue
 from largebatch.papers.published import Published
 from largebatch.papers.table import Cell, Table
 from largebatch.report.reading import Damaged, Logs
+from largebatch.report.timings import Timings, Whereabouts
 from largebatch.spec import RunSpec
 from largebatch.store import DataRecord, Store
 
@@ -27,6 +28,8 @@ class Score:
     values: list[float] = field(default_factory=list)  # of the finished seeds
     runs: list[Logs] = field(default_factory=list)
     training_runs: list[Logs] = field(default_factory=list)  # the same, or else those that they measure
+    predicted: float | None = None  # by the cost model, whether or not it was measured
+    shared_cores: bool = False
 
     @cached_property
     def mean(self) -> float | None:
@@ -39,6 +42,10 @@ class Score:
     @property
     def state(self) -> str:
         """The state that all seeds share, or how many are in each: "2 finished, 1 diverged"."""
+        if self.cell.metric.log == "calculated":
+            return "calculated"
+        if self.predicted is not None and set(self.states) <= {"missing", "without its baseline"}:
+            return "predicted"
         counts = Counter(self.states)
         ordered = sorted(counts, key=lambda state: (state != "finished", state))
         return ordered[0] if len(counts) == 1 else ", ".join(f"{counts[state]} {state}" for state in ordered)
@@ -70,8 +77,10 @@ class Scorer:
     `fingerprints` says, by data name, which data is meant where the folder holds runs on several.
     """
 
-    def __init__(self, store: Store, fingerprints: Mapping[str, str] | None = None) -> None:
-        self.store, self.fingerprints = store, fingerprints or {}
+    def __init__(
+        self, store: Store, fingerprints: Mapping[str, str] | None = None, here: Whereabouts | None = None
+    ) -> None:
+        self.store, self.fingerprints, self.here = store, fingerprints or {}, here
         self._logs = cache(Logs)
 
     def score(self, table: Table) -> Scores:
@@ -82,7 +91,13 @@ class Scorer:
             found.setdefault(lineage(cell.spec), {}).update(dict.fromkeys(runs))
         wanted = {**table.fingerprints, **self.fingerprints}
         chosen = {names: _choose_data(names, list(runs), wanted.get(names), notes) for names, runs in found.items()}
-        cells = [self._score(table, cell, chosen[lineage(cell.spec)]) for cell in table.cells]
+        timed = [run for names, runs in found.items() for run in runs if run.data == chosen[names] and run.setup]
+        timings = Timings(timed, self.here, notes)
+        cells = [self._score(table, cell, chosen[lineage(cell.spec)], timings) for cell in table.cells]
+        _to_units(cells, timings, chosen)
+        if timings.model and (first := next((each for each in cells if each.state == "predicted"), None)):
+            basis = timings.model.basis(first.cell.spec)
+            notes.append(f"Predicted values are the cost model's, for ranks with cores of their own: {basis}.")
         if any(score.cell.published and not score.published for score in cells):
             notes.append("Published values are left out: these runs are not the paper's experiment on its full data.")
         if table.scale != "paper":
@@ -95,13 +110,17 @@ class Scorer:
     def _find(self, spec: RunSpec) -> list[Logs]:
         return [self._logs(run) for run in self.store.find(spec.hash)]
 
-    def _score(self, table: Table, cell: Cell, data: DataRecord | None) -> Score:
+    def _score(self, table: Table, cell: Cell, data: DataRecord | None, timings: Timings) -> Score:
         comparable = table.scale == "paper" and (data is None or _is_full(cell.spec.data, data))
         score = Score(cell, cell.published if comparable else None)
         sources: set[str] = set()
         for spec in cell.specs():
             run, trained = (
-                next((run for run in self._find(each) if run.data == data), None) for each in (spec, spec.trained)
+                next(
+                    (run for run in self._find(each) if run.data == data and (not spec.timing or run in timings.runs)),
+                    None,
+                )
+                for each in (spec, spec.trained)
             )
             own_sources = set(run.run.source_digests()) if run and spec.own_model else set()
             if run and sources and not sources & own_sources:
@@ -117,6 +136,27 @@ class Scorer:
             else:
                 score.states.append(_read_into(score, run, spec))
         return score
+
+
+def _to_units(scores: list[Score], timings: Timings, data: Mapping[str, DataRecord | None]) -> None:
+    """Add the predictions, divide by the baselines, and scale."""
+    by_place = {score.cell.place: score for score in scores}
+    for score in scores:
+        cell, metric = score.cell, score.cell.metric
+        predicted = timings.predict(cell.spec, metric, data[lineage(cell.spec)])
+        timed = score.runs
+        if cell.relative_to:
+            other = by_place[cell.relative_to]
+            timed = timed + other.runs
+            measured = [value for run in other.runs if run.result and (value := run.value(metric))]
+            if not measured:
+                score.states = ["without its baseline" if state == "finished" else state for state in score.states]
+            score.values = [value / statistics.fmean(measured) for value in score.values if measured]
+            baseline = timings.predict(other.cell.spec, metric, data[lineage(other.cell.spec)])
+            predicted = predicted / baseline if predicted and baseline else None
+        score.values = [metric.factor * value + metric.offset for value in score.values]
+        score.predicted = None if predicted is None else metric.factor * predicted + metric.offset
+        score.shared_cores = any((run.result or {}).get("shared_cores") for run in timed)
 
 
 def _choose_data(names: str, runs: list[Logs], wanted: str | None, notes: list[str]) -> DataRecord | None:
@@ -140,7 +180,8 @@ def _read_into(score: Score, run: Logs, spec: RunSpec) -> str:
     """Add the run's value if it has one. Returns its state."""
     if not run.result or run.result["state"] != "finished":
         return str(run.result["state"]) if run.result else "unfinished"
-    log, rows = ("measure", run.result["steps"]) if spec.measure else ("metrics", spec.epochs)
+    log = "measure" if spec.measure else "timing" if spec.timing else "metrics"
+    rows = spec.epochs if log == "metrics" else run.result["steps"]
     try:
         if run.rows(log) != rows:
             raise Damaged

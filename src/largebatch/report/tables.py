@@ -9,6 +9,7 @@ import pandas as pd
 from largebatch.files import csv_text, write_text
 from largebatch.report.latex import latex_text
 from largebatch.report.scores import Score, Scores
+from largebatch.report.timings import SHARED_MARK
 from largebatch.report.verdicts import AGREEMENT_RULE, agreement, verdicts
 from largebatch.store import Store
 
@@ -26,6 +27,8 @@ def frame(scores: Scores) -> pd.DataFrame:
             "std": score.std,
             "seeds": len(score.values),
             "state": score.state,
+            "predicted": score.predicted,
+            "shared_cores": score.shared_cores or None,
             "published": score.published and score.published.value,
             "published_std": score.published and score.published.std,
             "source": score.published and score.published.source,
@@ -39,14 +42,17 @@ def frame(scores: Scores) -> pd.DataFrame:
 
 
 def measured_text(score: Score) -> str:
-    if score.mean is None:
+    value = score.predicted if score.state in ("predicted", "calculated") else score.mean
+    if value is None:
         return score.state
     decimals = score.cell.metric.decimals
     if decimals is None:
-        decimals = max(0, 2 - math.floor(math.log10(abs(score.mean) or 1)))
+        decimals = max(0, 2 - math.floor(math.log10(abs(value) or 1)))
+    if score.mean is None:
+        return f"{value:.{decimals}f} ({score.state})"
     spread = "" if score.std is None else f" ± {score.std:.{decimals}f}"
     seeds = f"n={len(score.values)}" if score.state == "finished" else score.state
-    return f"{score.mean:.{decimals}f}{spread} ({seeds})"
+    return f"{score.mean:.{decimals}f}{spread} ({seeds}){SHARED_MARK * score.shared_cores}"
 
 
 def published_text(score: Score) -> str:
@@ -72,9 +78,15 @@ def grid(scores: Scores) -> list[list[str]]:
 
 
 def caption(scores: Scores) -> list[str]:
-    metrics = "; ".join(dict.fromkeys(score.cell.metric.description for score in scores.cells))
+    metrics = dict.fromkeys(score.cell.metric for score in scores.cells)
+    measured, calculated = (
+        "; ".join(dict.fromkeys(each.description for each in metrics if (each.log == "calculated") == kind))
+        for kind in (False, True)
+    )
     sources = "; ".join(dict.fromkeys(score.published.source for score in scores.cells if score.published))
-    lines = [f"Measured: {metrics}. Mean ± standard deviation over n finished seeds."]
+    repeats = " A timing's seeds are separate launches." * any(each.log == "timing" for each in metrics)
+    lines = [f"Measured: {measured}. Mean ± standard deviation over n finished seeds.{repeats}"]
+    lines += [f"Calculated: {calculated}."] if calculated else []
     lines += [f"Published: {sources}."] if sources else []
     lines += [AGREEMENT_RULE] if any(map(agreement, scores.cells)) else []
     return lines + list(scores.table.notes) + scores.notes
@@ -102,7 +114,7 @@ def markdown(scores: Scores) -> str:
 
 def _stacked(scores: Scores) -> list[list[str]]:
     """A line per cell, for a table that is too wide for a page. Cells with neither runs nor a paper's value go."""
-    cells = [score for score in scores.cells if score.runs or score.published] or scores.cells
+    cells = [score for score in scores.cells if score.state != "missing" or score.published] or scores.cells
     compared = any(score.published for score in cells)
     lines = [[*score.cell.place, measured_text(score), published_text(score)] for score in cells]
     return [line[: 3 + compared] for line in [["", "", "measured", "published"], *lines]]

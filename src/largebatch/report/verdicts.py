@@ -29,9 +29,9 @@ def _sampling_error(score: Score) -> float | None:
 
 
 def agreement(score: Score) -> str:
-    """Empty where there is nothing to compare."""
+    """Empty where there is nothing to compare. A published time belongs to other hardware."""
     published, diverged = score.published, score.states.count("diverged")
-    if published is None or not (score.values or diverged):
+    if published is None or score.cell.spec.timing or not (score.values or diverged):
         return ""
     if score.cell.metric.is_accuracy and published.value == PUBLISHED_DIVERGENCE:
         return "agrees" if statistics.fmean(score.outcomes) < 10 * PUBLISHED_DIVERGENCE else "differs"

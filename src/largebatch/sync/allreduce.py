@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, distributed
 
-from largebatch.placement import Algorithm
+from largebatch.measures import Algorithm
 from largebatch.sync.world import World
 
 AllReduce = Callable[[Tensor], object]

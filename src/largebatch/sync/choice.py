@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from largebatch import methods
+from largebatch.measures import Algorithm
 from largebatch.optim.optimizer import Optimizer
-from largebatch.placement import Algorithm, Placement
+from largebatch.placement import Placement
 from largebatch.sync.allreduce import all_reduce_by
 from largebatch.sync.averaging import Averaging, BlockFiltering
 from largebatch.sync.combiner import Combiner

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from largebatch.methods import ONE_BIT_COLUMN as COLUMN
 from largebatch.methods import OneBit
 from largebatch.optim.optimizer import Optimizer
 from largebatch.sync.allreduce import AllReduce
 from largebatch.sync.combiner import Combiner, Turn, fill, flatten
 from largebatch.sync.world import World
 
-COLUMN = 1024  # consecutive values of one tensor
 GATHER_BITS = 0x0102040810204080  # eight bytes of 0 or 1, times this, have their bits in the top byte
 
 
