@@ -46,7 +46,7 @@ def test_the_largest_batch_is_found_and_its_cost_shown(tmp_path):
     assert {spec.group for spec in trained} == {32} and {spec.rates.warmup_from for spec in trained} == {None, 0.05}
     with (tmp_path / "tables" / "sweep-my-run.csv").open() as file:
         cells = [row for row in csv.DictReader(file) if row["batch"] == "128"]
-    assert [float(row["mean"]) for row in cells[1:]] == pytest.approx([4 * 128, 4 * 9, 4 * 9 * 2 / 3600])
+    assert [float(row["mean"]) for row in cells[1:]] == pytest.approx([4, 4 * 128, 4 * 9, 4 * 9 * 2 / 3600])
     assert "short of the target" in text and "critical batch: 500 " in text
     assert sweep(tmp_path, None) == (text, [])
 
