@@ -26,7 +26,7 @@ RUN = sync_methods.recipe("small")
 ONE_BIT_MBIT = 400
 NETWORKS = {
     "F1, 5.9 MB": RUN,
-    "wide ResNet block, 1.3 MB": RUN.replace(model="resnet-tiny", model_args={"width": 128}, batch=64),
+    "wide ResNet block, 2.0 MB": RUN.replace(model="resnet-tiny", model_args={"width": 128}, batch=64),
     "F1, 5.9 MB, four times the batch": RUN.replace(batch=1024),
     "C1, 7.0 MB": RUN.replace(model="keskar-c1", batch=64),
     "ResNet-18, 45 MB": RUN.replace(model="resnet18", batch=64),

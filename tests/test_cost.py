@@ -10,6 +10,7 @@ from support import ROOT, write_toml
 from largebatch import api
 from largebatch.catalogue import Footprint
 from largebatch.cost import traffic
+from largebatch.cost.buckets import buckets_of, exposed_s
 from largebatch.cost.fit import Observation, fit
 from largebatch.cost.model import Link, Model, StepTime, Work, kind_of, placed_on
 from largebatch.errors import UserError
@@ -62,9 +63,17 @@ def test_goyals_inputs_by_hand():
     model = Model(SETUP, Link(0, 0), Link.of_gbit(50))
     on_links = 2 * 351 / 352 * 1e8 * 8 / 50e9
     assert replace(model, overlap=0).step(on(352), placement, work) == StepTime(0.18, pytest.approx(on_links), 0)
-    assert model.step(on(352), placement, work).communication_s == pytest.approx(on_links * (25 << 20) / 1e8)
+    assert model.step(on(352), placement, work).communication_s == pytest.approx(on_links * (1 - (76 << 20) / 1e8))
     slow = replace(model, between=Link.of_gbit(5))
-    assert slow.step(on(352), placement, work).communication_s == pytest.approx(10 * on_links - 0.120)
+    busy_from_second_bucket = 10 * on_links * (1 - (1 << 20) / 1e8) - 0.120 * (1 - (26 << 20) / 1e8)
+    assert slow.step(on(352), placement, work).communication_s == pytest.approx(busy_from_second_bucket)
+
+
+def test_heavy_last_layers_hide_behind_the_backward_pass_and_heavy_first_ones_cannot():
+    convolution, dense = (1e6, 9), (99e6, 1)
+    assert exposed_s(buckets_of([convolution, dense]), 0.5, 1) == pytest.approx(0.005)
+    assert exposed_s(buckets_of([convolution, dense]), 2, 1) == pytest.approx(2 - 0.9)
+    assert exposed_s(buckets_of([dense, convolution]), 0.5, 1) == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(

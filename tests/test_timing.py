@@ -49,7 +49,7 @@ def fake_timings(options, compute_s, started, device="P100", up_to=16):
             run.log("timing").write_text(f"{','.join(row)}\n{','.join(map(str, row.values()))}\n")
             facts = {"devices": [device], "nodes": placement.nodes, "transport": "infiniband", "number_type": "float32"}
             chosen = {"micro_batch": 32, "shares": [], "all_reduce": "backend", "parallel": "data"}
-            measured = {"shared_cores": False, "footprint": vars(planned.footprint), "started": started}
+            measured = {"shared_cores": False, "buckets": [], "footprint": vars(planned.footprint), "started": started}
             run.finish({"state": "finished", "steps": 1, **facts, **chosen, **measured})
 
 
@@ -140,6 +140,8 @@ def test_real_ranks_send_the_bytes_that_the_model_counts_and_a_slowed_link_takes
         counted = traffic.of_step(spec, Placement(ranks=2), run.result()["footprint"]["parameters"]).inside.bytes
         assert float(row["sent_bytes"]) == pytest.approx(counted, rel=0.03)
         assert float(row["train_s"]) == pytest.approx(3 * 256 * float(row["step_s"]), rel=1e-4)
+        (first, left), (last, _) = run.result()["buckets"]  # the last two dense layers fill DDP's first bucket
+        assert (first, first + last, left) == pytest.approx((0.183, 1, 0.817), abs=0.003)
         assert run.result()["shared_cores"] and not run.checkpoints()
         if spec.timing.link_mbit:  # a floor that no machine can beat
             assert float(row["step_s"]) > 0.9 * counted * 8 / 400e6

@@ -9,6 +9,7 @@ from typing import Self
 
 from largebatch.catalogue import Footprint
 from largebatch.cost import traffic
+from largebatch.cost.buckets import Bucket
 from largebatch.cost.model import Link, Model, StepTime, Work, kind_of, largest_share, placed_on
 from largebatch.placement import Placement
 from largebatch.spec import RunSpec
@@ -25,6 +26,7 @@ class Observation:
     footprint: Footprint
     step: StepTime
     all_reduces: Sequence[tuple[float, float]]  # bytes and seconds
+    buckets: Sequence[Bucket] = ()
 
     @classmethod
     def of(cls, run: Run) -> Self | None:
@@ -44,7 +46,7 @@ class Observation:
         )
         step = StepTime(*(statistics.median(float(row[name]) for row in rounds) for name in PARTS))
         all_reduces = [(float(row["bytes"]), float(row["seconds"])) for row in read_rows(run.log("allreduce"))]
-        return cls(spec, setup, placement, Footprint(**result["footprint"]), step, all_reduces)
+        return cls(spec, setup, placement, Footprint(**result["footprint"]), step, all_reduces, result["buckets"])
 
 
 def _solve(
@@ -92,7 +94,8 @@ def _work(observations: list[Observation]) -> Work:
         for each, share in zip(observations, shares, strict=True)
         if each.placement.micro_batch != share
     ]
-    return Work(observations[0].footprint, fixed_s, image_s, max(0.0, loading_s), max(limits, default=math.inf))
+    first = observations[0]
+    return Work(first.footprint, fixed_s, image_s, max(0.0, loading_s), max(limits, default=math.inf), first.buckets)
 
 
 def fit(setup: Setup, observations: Iterable[Observation]) -> Model:

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from largebatch.catalogue import Footprint
 from largebatch.cost import traffic
+from largebatch.cost.buckets import Bucket, even_buckets, exposed_s
 from largebatch.cost.traffic import Exchange
 from largebatch.placement import Placement, deal
 from largebatch.spec import RunSpec
@@ -32,8 +33,6 @@ CORE_FLOPS = 5e10
 CORE_IMAGES_PER_S = 600  # decoding photographs
 MIN_GPU_STEP_S = 0.005
 BACKWARD_SHARE = 2 / 3
-# DDP sends the gradients in buckets as they are ready. The last one has nothing left to hide behind.
-FIRST_BUCKET_BYTES, BUCKET_BYTES = 1 << 20, 25 << 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,7 @@ class Work:
     image_s: float
     loading_s: float  # per image, beyond what computing hides
     micro_batch: float = math.inf
+    buckets: Sequence[Bucket] = ()
     least_s: float = 0.0  # for a step, however few its images
 
 
@@ -141,20 +141,19 @@ class Model:
         on_links = self.seconds(traffic.of_step(spec, placement, parameters))
         if not spec.sums_gradients or (placement.all_reduce != "backend" and placement.device == "cpu"):
             return on_links, 0.0
-        size = traffic.gradient_bytes(spec, parameters)
-        last_bucket = min(BUCKET_BYTES, size - FIRST_BUCKET_BYTES) if size > FIRST_BUCKET_BYTES else size
+        buckets = work.buckets or even_buckets(traffic.gradient_bytes(spec, parameters))
         backward_s = BACKWARD_SHARE * (work.fixed_s + work.image_s * min(share, work.micro_batch))
-        return on_links, min(on_links * (1 - last_bucket / max(1, size)), backward_s)
+        return on_links, on_links - exposed_s(buckets, on_links, backward_s)
 
     def step(self, spec: RunSpec, placement: Placement, work: Work) -> StepTime:
         if placement.device == "cpu":
             work = replace(work, image_s=work.image_s * self.setup.cores_per_rank / placement.cores_per_rank)
-        share, exposed_s = largest_share(spec, placement), 0.0
+        share, added_s = largest_share(spec, placement), 0.0
         if placement.ranks > 1:
             on_links, hideable = self.communication(spec, placement, work)
             handling_s = self.handling_byte_s * traffic.gradient_bytes(spec, work.footprint.parameters)
-            exposed_s = on_links - self.overlap * hideable + handling_s
-        return StepTime(max(work.least_s, work.fixed_s + share * work.image_s), exposed_s, share * work.loading_s)
+            added_s = on_links - self.overlap * hideable + handling_s
+        return StepTime(max(work.least_s, work.fixed_s + share * work.image_s), added_s, share * work.loading_s)
 
     def basis(self, spec: RunSpec) -> str:
         """Which parts are fitted to timings and which are assumed, with their values."""

@@ -17,7 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from largebatch.catalogue import Footprint
+from largebatch.cost.buckets import buckets_of
 from largebatch.cost.model import StepTime
 from largebatch.cost.traffic import gradient_bytes
 from largebatch.data.handover import PREFETCH
@@ -69,6 +72,26 @@ class Timed(Trainer):
         if not self.loads and not self._at_hand:
             self._at_hand = itertools.cycle([copy.deepcopy(load()) for _ in self.passes])
         return load() if self.loads or not self._at_hand else next(self._at_hand)
+
+    @property
+    def footprint(self) -> Footprint:
+        """The catalogue counts the weights of a network with its default arguments and classes."""
+        trained = sum(each.numel() for each in self.network.parameters() if each.requires_grad)
+        return replace(self.traits.footprint, parameters=trained)
+
+    def layers(self) -> list[tuple[float, float]]:
+        """Each one's bytes of gradients and its operations, in the order of a forward pass."""
+        found: dict[nn.Module, tuple[float, float]] = {}
+
+        def record(module: nn.Module, inputs: object, output: object) -> None:
+            if own := [each for each in module.parameters(recurse=False) if each.requires_grad]:
+                uses = output.numel() / len(torch.atleast_1d(own[0])) if isinstance(output, torch.Tensor) else 1
+                before = found.get(module, (0, 0))[1]
+                found[module] = sum(each.nbytes for each in own), before + uses * own[0].numel()
+
+        with nn.modules.module.register_module_forward_hook(record), torch.no_grad():
+            self.objective.forward(*self._next_batch())
+        return list(found.values())
 
     def drain_loader(self) -> None:
         """What its workers made while other steps were timed would make a slow loader look fast."""
@@ -144,7 +167,7 @@ def _rounds(task: Task, timing: Timing, together: Timed) -> Rows:
 
 
 def _all_reduces(trainer: Timed) -> Rows:
-    size, rows = gradient_bytes(trainer.spec, trainer.traits.footprint.parameters), []
+    size, rows = gradient_bytes(trainer.spec, trainer.footprint.parameters), []
     for wanted in (*MESSAGE_BYTES, size):
         values, times = torch.empty(max(1, wanted // 4), device=trainer.world.device), []
         for _ in range(1 + PROBES):
@@ -181,6 +204,7 @@ def time_steps(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any]
         logs = {"timing": _rounds(task, timing, trainer)}
         if world.connected and not timing.link_mbit:
             logs["allreduce"] = _all_reduces(trainer)
+        buckets = buckets_of(trainer.layers() or [(1, 1)])
     except Stopped:
         attempt.end("stopped")
         return "stopped"
@@ -188,7 +212,7 @@ def time_steps(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any]
         with suppress(OSError):  # the disk may be the cause
             attempt.end("failed")
         raise
-    facts = {"shared_cores": _shares_cores(trainer), "footprint": asdict(trainer.traits.footprint)}
+    facts = {"shared_cores": _shares_cores(trainer), "footprint": asdict(trainer.footprint), "buckets": buckets}
     if world.leader:
         for name, rows in logs.items():
             _write(task.run, name, rows)

@@ -18,7 +18,7 @@ ACCURACY, SENT, FAST, SLOW = "accuracy (%)", "sent (MB)", "fast network (ms)", "
 def recipe(scale: Scale) -> RunSpec:
     """Networks with many weights for their work, on which communication shows."""
     plain = {"ghost_batch": 32, "bn_update": "per-step", "schedule": Schedule(decay="poly", power=1)}
-    plain |= {"optimizer": SGD(lr=0.05, weight_decay=1e-4)}
+    plain |= {"optimizer": SGD(lr=0.02, weight_decay=1e-4)}
     if scale == "small":
         return RunSpec.parse({"model": "hoffer-f1", "data": "fashion-sample", "batch": 256, "epochs": 6, **plain})
     return hoffer.networks(scale)["VGG"].replace(batch=512, epochs=100, **plain)
@@ -55,18 +55,18 @@ def _timings(row: str, spec: RunSpec, ranks: int, scale: Scale, repeats: int, **
 
 def _contents(scale: Scale) -> Contents:
     small = scale == "small"
-    workers, seeds = (2, 2) if small else (4, 3)
+    workers, repeats = (2, 2) if small else (4, 3)
     length = {"warmup_steps": 3, "steps": BLOCK, "rounds": 1} if small else {}
     cells = []
     for row, (spec, placement) in _ways(recipe(scale), workers).items():
-        cells.append(Cell(row, ACCURACY, spec, seeds, metrics.FINAL_ACCURACY, x=row))
-        cells += _timings(row, spec, workers, scale, seeds, **placement, **length)
+        cells.append(Cell(row, ACCURACY, spec, 3, metrics.FINAL_ACCURACY, x=row))
+        cells += _timings(row, spec, workers, scale, repeats, **placement, **length)
     towers = krizhevsky.recipe("paper").replace(model="alexnet-two-tower", dense_batch=None)
     if small:
         towers = towers.replace(data="fashion-sample", batch=8, ghost_batch=4)
     for row, parallel in (("AlexNet, all-reduce", "data"), ("AlexNet, two towers", "towers")):
         length = {"warmup_steps": 2, "steps": 1, "rounds": 1} if small else {}
-        cells += _timings(row, towers, 2, scale, 1 if small else seeds, parallel=parallel, **length)
+        cells += _timings(row, towers, 2, scale, 1 if small else repeats, parallel=parallel, **length)
     claims = (
         Claim("1-bit SGD keeps the accuracy, to within a point", (ONE_BIT, ACCURACY), (EXACT, ACCURACY), -1),
         Claim("On the slow network, 1-bit SGD has the shorter step", (EXACT, SLOW), (ONE_BIT, SLOW)),
