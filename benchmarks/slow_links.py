@@ -25,14 +25,16 @@ SITE = Profile(partition="main", gpus_per_node=0, cpus_per_node=1, max_ranks=2, 
 RUN = sync_methods.recipe("small")
 ONE_BIT_MBIT = 400
 NETWORKS = {
-    "F1, 5.9 MB": RUN,
-    "wide ResNet block, 2.0 MB": RUN.replace(model="resnet-tiny", model_args={"width": 128}, batch=64),
-    "F1, 5.9 MB, four times the batch": RUN.replace(batch=1024),
-    "C1, 7.0 MB": RUN.replace(model="keskar-c1", batch=64),
-    "ResNet-18, 45 MB": RUN.replace(model="resnet18", batch=64),
+    "F1": RUN,
+    "wide ResNet block": RUN.replace(model="resnet-tiny", model_args={"width": 128}, batch=64),
+    "F1, four times the batch": RUN.replace(batch=1024),
+    "C1": RUN.replace(model="keskar-c1", batch=64),
+    "ResNet-18": RUN.replace(model="resnet18", batch=64),
+    "WRN-16-4": RUN.replace(model="wrn-16-4", batch=8, ghost_batch=4),
+    "F2": RUN.replace(model="keskar-f2", batch=512),
 }
 FITTED_MBIT, FITTED_NETWORKS = (200, 2000), 2
-PREDICTED = {100: (1, 2), 500: (2, 3, 4), 1000: (0, 3), 4000: (2, 4)}  # by rate, the indices of networks
+PREDICTED = {100: (1, 2), 500: (3, 4, 5), 1000: (0, 3, 6), 4000: (2, 4, 5)}  # by rate, the indices of networks
 
 
 def cluster(action: str, *arguments: str) -> str:
@@ -86,7 +88,7 @@ def model(store: Store) -> None:
 
     seen = observe(specs, 1, FITTED_MBIT[0])
     seen += [each for mbit in FITTED_MBIT for each in observe(specs[:FITTED_NETWORKS], 2, mbit)]
-    lines = [["network", "Mbit/s", "predicted (ms)", "measured (ms)", "error"]]
+    lines = [["network", "gradients (MB)", "Mbit/s", "predicted (ms)", "measured (ms)", "error"]]
     for mbit, indices in PREDICTED.items():
         fitted = fit(replace(seen[0].setup, network_gbit=mbit / 1000), seen)
         for index, each in zip(indices, observe([specs[index] for index in indices], 2, mbit), strict=True):
@@ -94,7 +96,7 @@ def model(store: Store) -> None:
             assert work
             predicted, measured = fitted.step(each.spec, each.placement, work).total_s, each.step.total_s
             times = (f"{1e3 * predicted:.0f}", f"{1e3 * measured:.0f}", f"{predicted / measured - 1:+.1%}")
-            lines.append([names[index], str(mbit), *times])
+            lines.append([names[index], f"{4e-6 * each.footprint.parameters:.1f}", str(mbit), *times])
     print(f"{columns(lines)}\nAt {mbit} Mbit/s: {fitted.basis(RUN)}")
 
 

@@ -40,6 +40,7 @@ class Profile(Site):
     sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Flag | bool | int] = Field(default_factory=dict)
 
     gpus_per_node: int = Field(ge=0, le=1024)  # 0: ranks run on CPUs
+    runs_per_gpu: int = Field(1, ge=1, le=64)  # small ones, on a local machine
     gpu_flag: Literal["gpus-per-node", "gres", "gpus-per-task", "none"] = "gpus-per-node"
     gpu_type: Flag | None = None  # SLURM's name for it, to ask for that type
     gpu_model: str | None = None  # for estimates
@@ -71,6 +72,8 @@ class Profile(Site):
             raise ValueError(f"cpus_per_node must be at least {self.slots_per_node}, one for each rank")
         if not self.gpus_per_node and (self.require_infiniband or self.memory_flag == "mem-per-gpu"):
             raise ValueError('require_infiniband and memory_flag = "mem-per-gpu" need gpus_per_node above 0')
+        if self.runs_per_gpu > 1 and (self.scheduler != "local" or not self.gpus_per_node):
+            raise ValueError('runs_per_gpu needs scheduler = "local" and gpus_per_node above 0')
         if not self.requeue and self.max_queued_jobs == 1:
             raise ValueError("max_queued_jobs must be at least 2 with requeue = false: each job has a successor")
         for section in ("sbatch", "environment", "data"):

@@ -133,3 +133,23 @@ def test_slurm_accepts_each_way_of_asking_for_gpus(tmp_path, photo_pack, gpu_fla
     grid.site(**site, gpu_flag=gpu_flag, memory_flag=memory_flag).submit("--ranks", 8)
     described = slurm("scontrol", "show", "job", *queue())
     assert "gres/gpu=8" in described and "cpu=16" in described
+
+
+def test_timings_wait_for_a_1_bit_run_that_is_requeued_and_then_for_each_other(tmp_path, photo_pack):
+    run = slow_run_file(tmp_path, photo_pack, batch=32, epochs=4, sync={"name": "1-bit", "workers": 2})
+    cli("train", run, "--results", tmp_path / "local")
+    short = {"warmup_steps": 1, "steps": 2, "rounds": 1}
+    timings = [run_file(tmp_path / f"{ranks}.toml", photo_pack, timing=short | {"ranks": ranks}) for ranks in (1, 2)]
+    grid = Grid([run, *timings], tmp_path).site()
+    grid.submit()
+    (trained,) = (each for each in runs_in(grid.results) if not each.setup())
+    wait_until(lambda: len(read_rows(trained.steps_csv)) >= 3, 300)
+    slurm("scontrol", "requeue", trained.last_attempt()["job_id"])
+    first, second = sorted((each for each in grid.wait() if each.setup()), key=lambda each: each.result()["nodes"])
+    assert_same_run(trained, only_run(tmp_path / "local"))
+    moments = [
+        attempt[end] for each in (trained, first, second) for attempt in attempts(each) for end in ("started", "ended")
+    ]
+    assert len(moments) == 8 and moments == sorted(moments)
+    assert second.result()["transport"] == "gloo" and len(read_rows(second.log("allreduce"))) == 3
+    assert first.setup() == second.setup() and first.setup().host

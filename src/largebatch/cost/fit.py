@@ -16,6 +16,7 @@ from largebatch.spec import RunSpec
 from largebatch.store import Run, Setup, read_rows
 
 PARTS = ("compute_s", "communication_s", "loading_s")
+VISIBLE_OVERLAP = 0.15  # of a step. If no timing could have hidden more, a fit of the overlap would fit noise.
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,11 @@ def fit(setup: Setup, observations: Iterable[Observation]) -> Model:
             scales.append(each.step.total_s)
     if not terms:
         return model
-    overlap, handling_byte_s = _solve(terms, values, scales, most=(1, math.inf))
-    shown = any(hideable for hideable, _ in terms)
-    return replace(model, overlap=overlap if shown else model.overlap, handling_byte_s=handling_byte_s)
+    if any(-term[0] > VISIBLE_OVERLAP * scale for term, scale in zip(terms, scales, strict=True)):
+        overlap, handling_byte_s = _solve(terms, values, scales, most=(1, math.inf))
+        return replace(model, overlap=overlap, handling_byte_s=handling_byte_s)
+    rest = [value - model.overlap * term[0] for term, value in zip(terms, values, strict=True)]
+    return replace(model, handling_byte_s=_solve([term[1:] for term in terms], rest, scales)[0])
 
 
 def fit_runs(setup: Setup, runs: Iterable[Run]) -> Model:

@@ -22,7 +22,15 @@ def run_locally(tasks: list[Task], profile: Profile, tick: Callable[[], None]) -
     slots = profile.gpus_per_node or max(
         1, profile.cpus_per_node // max(task.placement.cores_per_rank for task in tasks)
     )
-    command = [sys.executable, "-P", "-m", "largebatch.launch.local_pool", str(os.getpid()), str(slots)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "largebatch.launch.local_pool",
+        str(os.getpid()),
+        str(slots),
+        str(profile.runs_per_gpu),
+    ]
     environment = ({} if profile.gpus_per_node else CPU_ENVIRONMENT) | dict(os.environ)
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment) as pool:
         assert pool.stdin

@@ -22,6 +22,7 @@ from largebatch.launch import failures
 from largebatch.launch.failures import Failure
 from largebatch.launch.retry import blocked_by_parent, judge
 from largebatch.launch.seat import Seat
+from largebatch.launch.slots import Slots
 from largebatch.launch.watchdog import BUSY, STOP_SIGNALS
 from largebatch.launch.worker import run_rank
 from largebatch.process import die_with_parent
@@ -43,10 +44,8 @@ def _rank(task: Task, seat: Seat, pool: int) -> None:
 
 
 class Pool:
-    """A slot is a GPU, or the cores of one rank."""
-
-    def __init__(self, tasks: list[Task], slots: int) -> None:
-        self.waiting, self.slots, self.free = tasks, slots, list(range(slots))
+    def __init__(self, tasks: list[Task], slots: Slots) -> None:
+        self.waiting, self.slots = tasks, slots
         self.running: list[Started] = []
 
     def stop(self) -> None:
@@ -65,8 +64,7 @@ class Pool:
     def _start_what_fits(self) -> None:
         unsettled = {task.run for task in [*self.waiting, *(started.task for started in self.running)]}
         for task in list(self.waiting):
-            needed = self.slots if task.spec.timing else min(task.placement.ranks, self.slots)  # a timing runs alone
-            if needed > len(self.free):
+            if not (slots := self.slots.for_task(task)):
                 return
             if unsettled.intersection(task.parents) or task.run.has_writer() or task not in self.waiting:
                 continue
@@ -74,9 +72,10 @@ class Pool:
             if not task.settled:
                 failures.clear(task.run)
                 if not blocked_by_parent(task):
-                    self._start(task, [self.free.pop(0) for _ in range(needed)])
+                    self._start(task, slots)
 
     def _start(self, task: Task, slots: list[int]) -> None:
+        self.slots.take(task, slots)
         launch_id, count = uuid.uuid4().hex, task.placement.ranks
         seats = [Seat(launch_id, rank, count, slots[rank % len(slots)]) for rank in range(count)]
         fork = multiprocessing.get_context("fork")
@@ -94,7 +93,7 @@ class Pool:
             rank.join(1.0)  # a peer's complaint can come before the cause is recorded
             rank.kill()
             rank.join()
-        self.free = sorted(self.free + started.slots)  # so that a run on all GPUs has them in the order of `shares`
+        self.slots.give_back(started.task, started.slots)
         task = started.task
         if BUSY in statuses or judge(task) == "again":
             self.waiting.insert(0, task)
@@ -106,7 +105,7 @@ class Pool:
 
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
-    pool = Pool([Task.from_json(text) for text in json.load(sys.stdin)], int(sys.argv[2]))
+    pool = Pool([Task.from_json(text) for text in json.load(sys.stdin)], Slots(*map(int, sys.argv[2:])))
     if any(task.placement.ranks > 1 for task in pool.waiting):
         importlib.import_module("torch._dynamo")  # DDP needs it, and it takes as long as torch
     if sum(task.spec.model in FROM_TORCHVISION for task in pool.waiting) > 1:
