@@ -77,9 +77,7 @@ def model(store: Store) -> None:
 
     def observe(chosen: list[api.RunSpec], ranks: int, mbit: int) -> list[Observation]:
         timings = [
-            spec.replace(batch=spec.batch * ranks // 2).timed(
-                ranks, warmup_steps=3, steps=4, rounds=3 if ranks == 1 else 2
-            )
+            spec.replace(batch=spec.batch * ranks // 2).timed(ranks, warmup_steps=3, steps=2, rounds=5)
             for spec in chosen
         ]
         found = list(filter(None, map(Observation.of, run_all(timings, mbit, store))))
