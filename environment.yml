@@ -10,4 +10,4 @@ dependencies:
   - pip
   - pip:
       - --constraint requirements.lock
-      - --editable .
+      - --editable .[detection]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from coco_support import write_coco
 from PIL import Image
 
 from largebatch.data.prepare import prepare
@@ -43,4 +44,16 @@ def photo_folder(tmp_path_factory):
 def photo_pack(photo_folder, tmp_path_factory):
     pack = tmp_path_factory.mktemp("packs") / "photos"
     prepare(photo_folder, pack)
+    return pack
+
+
+@pytest.fixture(scope="session")
+def coco_folder(tmp_path_factory):
+    return write_coco(tmp_path_factory.mktemp("coco"))
+
+
+@pytest.fixture(scope="session")
+def coco_pack(coco_folder, tmp_path_factory):
+    pack = tmp_path_factory.mktemp("packs") / "shapes"
+    prepare(coco_folder, pack)
     return pack

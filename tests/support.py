@@ -103,12 +103,12 @@ def column(path, name):
     return [float(row[name]) for row in read_rows(path)]
 
 
-def assert_same_run(run, reference, tolerance=1e-9):
+def assert_same_run(run, reference, tolerance=1e-9, scores=("train_top1_error", "val_loss", "val_top1_error")):
     """The same id, weights, BN statistics and logs, with each row once."""
     assert run.id == reference.id
     assert run.result()["state"] == "finished"
     torch.testing.assert_close(weights(run), weights(reference), atol=tolerance, rtol=0)
-    metrics = ["epoch", "step", "val_count", "train_loss", "train_top1_error", "val_loss", "val_top1_error"]
+    metrics = ["epoch", "step", "val_count", "train_loss", *scores]
     logs = {"steps.csv": ["step", "lr", "loss"], "metrics.csv": [*metrics, "distance"]}
     for log, names in (
         logs | {"noise.csv": ["step", "signal", "noise"], "layers.csv": ["step", "trust_ratio"]}

@@ -82,8 +82,9 @@ def test_the_example_run_file_learns(tmp_path):
 
 
 @pytest.mark.slow
-def test_every_table_runs_at_smoke_scale(tmp_path, photo_pack):
-    packs = [f"--data={name}={photo_pack}" for name, data in DATA_SETS.items() if not data.embedded]
+def test_every_table_runs_at_smoke_scale(tmp_path, photo_pack, coco_pack):
+    names = [name for name, data in DATA_SETS.items() if not data.embedded]
+    packs = [f"--data={name}={coco_pack if name == 'coco' else photo_pack}" for name in names]
     for name in TABLES:
         cli("reproduce", name, "--scale", "smoke", *packs, "--results", tmp_path)
         with (tmp_path / "tables" / f"{name}-smoke.csv").open() as file:

@@ -14,8 +14,9 @@ from largebatch.data.decoded import decoded_path
 from largebatch.data.prepare import prepare
 from largebatch.errors import UserError
 from largebatch.measure import evaluate
-from largebatch.measure.weights import how_to_load, read_weights, write_weights
+from largebatch.measure.weights import how_to_load, write_weights
 from largebatch.models.build import Form, build_model
+from largebatch.models.state import read_weights
 from largebatch.store import read_rows
 
 CLASSES = [f"class{number}" for number in range(7)]

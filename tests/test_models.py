@@ -34,7 +34,7 @@ def test_parameter_counts(model, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", catalogue.NETWORKS)
+@pytest.mark.parametrize("model", [name for name, network in catalogue.NETWORKS.items() if not network.backbones])
 def test_the_catalogues_sizes_are_the_networks(model):
     size, channels, classes = 96 if "resnet" in model else None, 3, 1000
     if model not in IMAGENET_NETWORKS:

@@ -19,9 +19,11 @@ PAPER = {name: definition("paper") for name, definition in TABLES.items()}
 PUBLISHED = [(cell, LINES[cell.published.line]) for table in PAPER.values() for cell in table.cells if cell.published]
 COMPARED = [(cell, row) for cell, row in PUBLISHED if not cell.spec.timing]
 DATA = {"ImageNet-1k": "imagenet", "ImageNet-5k": "imagenet-5k", "CIFAR-10": "cifar10", "CIFAR-100": "cifar100"}
+EMBEDDED = {"fashion-sample", "fashion-scenes"}
 NETWORKS = {
     "AlexNet": {"alexnet-caffe", "hoffer-alexnet", "alexnet-one-tower"},
     "AlexNet-OWT": {"alexnet-one-tower"},
+    "Mask R-CNN": {"mask-rcnn"},
     "VGG": {"vgg-cifar"},
     "F1": {"keskar-f1", "hoffer-f1"},
     "F2": {"keskar-f2"},
@@ -31,7 +33,7 @@ NETWORKS = {
 
 
 def test_every_accuracy_norm_and_sharpness_belongs_to_a_cell():
-    kinds = ("error", "accuracy", "entropy", "norm", "grad_ratio", "sharpness")
+    kinds = ("error", "accuracy", "entropy", "norm", "grad_ratio", "sharpness", "_ap_")
     wanted = {line for line, row in LINES.items() if any(kind in row["metric"] for kind in kinds)}
     assert len(wanted) > 350 and {cell.published.line for cell, _ in COMPARED} == wanted
 
@@ -53,13 +55,17 @@ def test_each_cell_runs_what_its_published_value_is_of():
     for cell, row in COMPARED:
         spec, measure = cell.spec.trained, cell.spec.measure
         setting = dict(part.split("=") for part in row["setting"].split(";"))
-        assert spec.batch == int(row["batch"]) - (row["batch"] == "72133"), row  # a tenth, rounded down for ten steps
+        batch = spec.parent.batch if "batch_is" in setting else spec.batch
+        assert batch == int(row["batch"]) - (row["batch"] == "72133"), row  # a tenth, rounded down for ten steps
         assert spec.data == DATA.get(row["dataset"], row["dataset"].lower()), row
         assert spec.model in NETWORKS.get(row["model"], {row["model"].lower()}), row
         assert cell.metric.is_accuracy == ("accuracy" in row["metric"]), row
+        assert not spec.detects or row["metric"] == f"{cell.metric.name}_pct", row
         assert ("train" in cell.metric.column) == ("train" in row["metric"]), row
         ours = {
             "lr": pytest.approx(spec.rates.peak, rel=1e-3),
+            "pretrain_lr": spec.parent and pytest.approx(spec.parent.rates.peak),
+            "iterations": pytest.approx(spec.epochs * (117_266 // spec.batch), rel=0.008),
             "epochs": spec.epochs,
             "warmup_epochs": spec.rates.warmup_epochs or 0,
             "fc_batch": spec.dense_batch,
@@ -100,7 +106,7 @@ def test_every_table_is_stored_and_read_back_whole(scale, tmp_path):
             assert [cell.spec.hash for cell in again.cells] == [cell.spec.hash for cell in table.cells]
             assert definitions.as_record(again) == definitions.as_record(table)
             assert scale == "paper" or not any(cell.published for cell in table.cells)
-            assert scale != "small" or {cell.spec.data for cell in table.cells} == {"fashion-sample"}
+            assert scale != "small" or {cell.spec.data for cell in table.cells} <= EMBEDDED
 
 
 def hoffers(row, column, table="hoffer-table1"):
@@ -132,11 +138,13 @@ def test_regime_adaptation_stretches_the_weight_decay_too():
 
 def test_tables_share_their_runs():
     def trained(name):
-        return {spec.trained.hash for _, _, spec in PAPER[name].runs() if not spec.timing}
+        specs = [spec for _, _, spec in PAPER[name].runs() if not spec.timing]
+        return {(spec.parent if spec.detects else spec.trained).hash for spec in specs}
 
     for part, whole in (
         ("goyal-figure4", "goyal-figure1"),
         ("goyal-table3a", "goyal-figure1"),
+        ("goyal-table3b", "goyal-figure1"),
         ("keskar-table3", "keskar-table2"),
         ("you-table8", "you-table5"),
         ("you-v3-table1b", "you-table3"),

@@ -183,7 +183,7 @@ def test_a_full_disk(source, tmp_path, monkeypatch):
 
 
 def test_a_pack_that_was_copied_in_part_is_refused(unbroken, tmp_path):
-    for number, path in enumerate(data_paths(unbroken)):
+    for number, path in enumerate(filter(Path.exists, data_paths(unbroken))):
         cut = shutil.copytree(unbroken, tmp_path / str(number)) / path.name
         cut.unlink() if path == mean_image_path(unbroken) else cut.write_bytes(path.read_bytes()[:-8])
         with pytest.raises(UserError, match=path.name):

@@ -25,7 +25,7 @@ LAYERS = [
     "task cost",
     "store placement",
     "profile schedule",
-    "spec",
+    "spec spec_checks",
     "recipe measures methods catalogue",
     "settings files locks process pulse errors __init__",
 ]

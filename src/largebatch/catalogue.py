@@ -12,6 +12,8 @@ from largebatch.settings import Settings
 # mark the older ones as superseded. `RunSpec.components` gives the names; all others are at 1.
 REVISIONS: dict[str, int] = {}
 
+CAFFE_CANVAS = 256  # the side to which "fixed-crop" first resizes every image
+BACKBONE_ARGUMENTS = ("width", "stride", "flavor")  # those that a detector shares with its parent
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -41,6 +43,29 @@ class TinyAlexNetArgs(Settings):
     dropout: float = Field(0.25, ge=0, lt=1)
 
 
+class DetectorArgs(Settings):
+    max_size: int = Field(ge=32, le=8192)  # of the longer edge; the spec fills in 5/3 of the image size
+    frozen_stages: int = Field(2, ge=0, le=5)  # the stem is the first
+    proposals: int = Field(2000, ge=1, le=100_000)  # per image, in training
+    rois: int = Field(512, ge=4, le=100_000)  # of those, how many the heads learn from
+    test_proposals: int = Field(1000, ge=1, le=100_000)
+    detections: int = Field(100, ge=1, le=10_000)
+
+
+class MaskRCNNArgs(DetectorArgs):
+    stride: Literal["3x3", "1x1"] = "3x3"
+    flavor: Literal["goyal", "caffe"] = "goyal"
+
+
+class TinyMaskRCNNArgs(DetectorArgs):
+    width: int = Field(16, ge=1, le=1024)
+    frozen_stages: int = Field(0, ge=0, le=2)
+    proposals: int = Field(64, ge=1, le=100_000)
+    rois: int = Field(32, ge=4, le=100_000)
+    test_proposals: int = Field(32, ge=1, le=100_000)
+    detections: int = Field(10, ge=1, le=10_000)
+
+
 @dataclass(frozen=True)
 class Footprint:
     """What a network holds in memory while it trains, counted in numbers, and what it computes."""
@@ -67,6 +92,8 @@ class Network:
     image_sizes: range = range(8, 4097)
     std: tuple[float, ...] | None = None  # the input scale for which a fixed initialisation is meant
     single_values_up_to: int = 0  # the image size up to which some BN layer sees one value per image
+    backbones: tuple[str, ...] = ()  # of a detector: the classifiers whose weights it can start from
+    image_size: int = 0  # a detector's default shorter edge
 
     def footprint(self, image_size: int) -> Footprint:
         pixels = 1 if self.image_sizes == ANY_SIZE else image_size**2
@@ -96,6 +123,13 @@ NETWORKS = {
     "dense-tiny": Network(Settings, 55_306, 1_210, 329_000, ANY_SIZE, single_values_up_to=4096),
     "resnet-tiny": Network(TinyResNetArgs, 12_810, 7, 1850),
     "alexnet-tiny": Network(TinyAlexNetArgs, 40_000, 7, 2100),
+    # A detector's counts are per square of the shorter edge, for the longest image.
+    "mask-rcnn": Network(
+        MaskRCNNArgs, 44_347_000, 900, 2_300_000, range(32, 4097), backbones=("resnet-50", "resnet50"), image_size=800
+    ),
+    "mask-rcnn-tiny": Network(
+        TinyMaskRCNNArgs, 90_000, 40, 10_000, range(32, 4097), backbones=("resnet-tiny",), image_size=64
+    ),
 }
 
 _TORCHVISION_FAMILIES = {
@@ -147,5 +181,10 @@ DATA_SETS = {
     "timit": DataSet((721_329, 310_621, 1973), "none", 1, (0.0,), (1.0,)),
     "fashion-sample": DataSet(
         (16_384, 4096, 10), "none", 28, (0.286,), (0.353,), Path(__file__).parent / "data" / "fashion-sample"
+    ),
+    # train2017, which is trainval35k, without its 1,021 images that have no object; val2017, which is minival.
+    "coco": DataSet((117_266, 5000, 80)),
+    "fashion-scenes": DataSet(
+        (512, 128, 10), mean=(0.286,), std=(0.353,), embedded=Path(__file__).parent / "data" / "fashion-scenes"
     ),
 }

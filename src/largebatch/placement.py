@@ -99,6 +99,7 @@ def with_parallelism(placement: Placement, spec: RunSpec, parallel: Parallelism)
         return placement
     unfit = {
         "a model that is not built in": not spec.network,
+        "a detector": spec.detects,
         "LARS or clip_norm, which need whole gradients": isinstance(spec.optimizer, LARS) or spec.optimizer.clip_norm,
         "sync or noise_every": spec.sync or spec.noise_every,
     }

@@ -12,6 +12,7 @@ from largebatch.measures import Score
 from largebatch.settings import read_toml
 from largebatch.spec import PACK_BY_PATH, PARENT_FIELDS, RunSpec
 from largebatch.store import Run
+from largebatch.task import backbone_link, digest_of
 
 MAX_ANCESTORS = 32
 MEASURE_FIELDS = (*PARENT_FIELDS, "measure", "ghost_batch", "train_images", "val_images", "precision")
@@ -26,6 +27,7 @@ class Request:
     pack: Path | None  # None: not at hand
     module_folders: tuple[Path, ...] = ()  # where the user's model is looked for first
     parents: tuple["Request", ...] = ()
+    backbone: Path | None = None
 
     def for_spec(self, spec: RunSpec) -> "Request":
         """The same paths for a variant of the spec."""
@@ -79,6 +81,11 @@ def load_run_file(path: Path, packs: Mapping[str, Path], depth: int = 0) -> Requ
         values[key] = parents[-1].spec
     if "measure" in values:
         return _measure_request(path, values, parents)
+    backbone = None
+    if isinstance(values.get("backbone"), str):
+        if not (backbone := _locate(values["backbone"], folders)).is_file():
+            raise UserError(f"{path}: backbone: {backbone} should be a file of weights, such as resnet50.safetensors")
+        values["backbone"] = digest_of(backbone)
     spec = RunSpec.parse(values, path)
     if spec.data in packs:
         pack = packs[spec.data]
@@ -90,7 +97,7 @@ def load_run_file(path: Path, packs: Mapping[str, Path], depth: int = 0) -> Requ
         raise UserError(f"{path}: {missing_data(spec.data, packs)}")
     if spec.data not in catalogue.DATA_SETS:
         spec = _with_defaults_of(read_header(pack), spec)
-    return Request(spec, pack, folders, tuple(parents))
+    return Request(spec, pack, folders, tuple(parents), backbone)
 
 
 def _measure_request(path: Path, values: dict[str, Any], parents: list[Request]) -> Request:
@@ -119,7 +126,8 @@ def load_run_folder(run: Run, packs: Mapping[str, Path]) -> Request:
     parents = tuple(load_run_folder(Run(run.path.with_name(name)), packs) for name in names)
     pack = packs.get(spec.data) or (run.pack_link.resolve() if run.pack_link.exists() else None)
     folder = run.frozen_model if run.frozen_model.exists() else run.recorded_model
-    return Request(spec, pack, (folder,), parents)
+    backbone = backbone_link(run).resolve() if backbone_link(run).exists() else None
+    return Request(spec, pack, (folder,), parents, backbone)
 
 
 def _locate(name: str, folders: tuple[Path, ...]) -> Path:
@@ -129,6 +137,8 @@ def _locate(name: str, folders: tuple[Path, ...]) -> Path:
 
 def _with_defaults_of(header: Header, spec: RunSpec) -> RunSpec:
     """Write the defaults that follow a pack into the spec, so that its hash needs no pack."""
+    if spec.detects:  # its defaults follow its backbone
+        return spec
     side = min(header.size) if header.size else None
     small = side is not None and side <= SMALL_IMAGE
     data = catalogue.DataSet(

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -15,22 +14,21 @@ from pydantic import (
     Field,
     JsonValue,
     Tag,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from largebatch import catalogue, methods
+from largebatch.catalogue import CAFFE_CANVAS as CAFFE_CANVAS
 from largebatch.errors import unknown
 from largebatch.measures import MEASURES, Interpolation, Measure, Score, Sharpness, Timing
 from largebatch.recipe import LARS, OPTIMIZERS, SGD, Adam, Conservative, Rates, Schedule, Section
-from largebatch.settings import describe
+from largebatch.spec_checks import TRAINING_ONLY, check
 
-CAFFE_CANVAS = 256  # the side to which "fixed-crop" first resizes every image
 PACK_BY_PATH = "pack"  # the data name of a run file that gives a path, since ids hold no paths
 
-Augmentation = Literal["none", "pad-crop", "resized-crop", "fixed-crop", "affine"]
+Augmentation = Literal["none", "pad-crop", "resized-crop", "fixed-crop", "affine", "flip"]
 
 
 def _tag(value: Any) -> str | None:
@@ -59,7 +57,6 @@ TaggedMethod = Annotated[
     | Annotated[methods.AsynchronousServer, Tag("<asynchronous>")],
     Discriminator(_tag),
 ]
-TRAINING_ONLY = ("sync", "dense_batch", "conservative", "adversarial", "noise_every")
 
 
 @dataclass(frozen=True)
@@ -74,6 +71,7 @@ class Transform:
     std: tuple[float, ...]
     fill: int | None = None  # of the padding, if it is not black
     canvas: Literal["centre"] | None = None  # "fixed-crop" keeps the central square, and does not squash
+    whole: Literal[True] | None = None  # for detection: nothing is cropped, and `image_size` is the shorter edge
 
 
 class RunSpec(Section):
@@ -110,6 +108,7 @@ class RunSpec(Section):
     adversarial: float | None = Field(None, gt=0, le=1)  # how far each pixel of 0..1 is moved
     noise_every: int | None = Field(None, ge=1)  # steps between samples of the gradient noise
     parent: "RunSpec | None" = None  # the run whose final weights this one starts from, or measures
+    backbone: str | None = Field(None, pattern=r"^sha256:[0-9a-f]{16}$")  # a detector's outside weights, by digest
     other_parent: "RunSpec | None" = None  # where an interpolation leads
     measure: TaggedMeasure | None = None
     timing: Timing | None = None
@@ -143,126 +142,14 @@ class RunSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._check_groups()
-        self._check_transform()
-        self._check_durations()
-        try:
-            arguments = self.arguments
-        except ValidationError as error:
-            raise ValueError("; ".join(f"model_args: {problem}" for problem in describe(error))) from None
-        if "num_classes" in arguments:
-            raise ValueError("model_args: num_classes comes from the data; remove it")
-        for parent in self.parents:
-            self._check_parent(parent)
-        self._check_measure()
-        self._check_sync()
-        self._check_timing()
+        check(self)
         return self
-
-    def _check_timing(self) -> None:
-        if self.timing is None:
-            return
-        ranks, groups = self.timing.ranks, self.parallel_groups
-        if self.parent or self.noise_every:
-            raise ValueError(f"{'parent' if self.parent else 'noise_every'} has no effect on a timing; remove it")
-        if self.workers not in (None, ranks):
-            raise ValueError(f"timing.ranks = {ranks} must be the {self.workers} workers of sync")
-        if ranks > groups:
-            raise ValueError(f"timing.ranks = {ranks}: each rank needs a BN group, so use 1 to {groups}")
-
-    def _check_sync(self) -> None:
-        if self.workers and self.groups % self.workers:
-            raise ValueError(
-                f"sync: {self.workers} workers need equal shares of whole BN groups, so batch must be a multiple "
-                f"of {self.workers * self.group}"
-            )
-        others = ["dense_batch", "conservative", *["noise_every"] * bool(self.workers)]
-        if self.sync and (clashing := [name for name in others if getattr(self, name)]):
-            raise ValueError(f'{clashing[0]} cannot be combined with sync "{self.sync.name}"')
-
-    def _check_measure(self) -> None:
-        if isinstance(self.measure, Interpolation) != bool(self.other_parent):
-            raise ValueError('other_parent and a measure with name = "interpolation" need each other')
-        if self.measure is None:
-            return
-        if self.parent is None:
-            raise ValueError("measure needs a parent, whose final weights it measures")
-        for name in ("data", "image_size", "mean", "std") if self.other_parent else ():
-            first, second = ((asdict(each.transform) | {"data": each.data})[name] for each in self.parents)
-            if first != second:
-                raise ValueError(f"other_parent: its {name} is {second!r}, and the parent's is {first!r}")
-        if self.precision == "mixed":
-            raise ValueError('a measure needs precision = "float32" or "float64"')
-        if unused := [name for name in TRAINING_ONLY if getattr(self, name)]:
-            raise ValueError(f"{unused[0]} has no effect on a measure; remove it")
-
-    def _check_parent(self, parent: "RunSpec") -> None:
-        if parent.measure:
-            raise ValueError("parent: it is a measure, which leaves no weights; name the run that it measures")
-        if parent.model != self.model:
-            raise ValueError(f"parent: its model is {parent.model!r}, so model must be the same")
-        for name in (
-            ("width", "norm", "bn_position", "outputs") if self.network else ()
-        ):  # these decide the weights' shapes
-            if (theirs := parent.arguments.get(name)) != self.arguments.get(name):
-                raise ValueError(f"parent: its {name} is {theirs!r}, so model_args.{name} must be the same")
-
-    def _check_groups(self) -> None:
-        batch, group = self.batch, self.group
-        if group == 1 and self.network and self.transform.image_size <= self.network.single_values_up_to:
-            raise ValueError(f"ghost_batch = 1 leaves a BN layer of {self.model} one value to normalise; use 2")
-        if batch % group:
-            small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
-            divisor = min([*small, *(batch // size for size in small)], key=lambda size: abs(size - group))
-            raise ValueError(
-                f"ghost_batch = {group} does not divide batch = {batch}; the nearest valid choices are "
-                f"ghost_batch = {divisor} or batch = {max(1, round(batch / group)) * group}"
-            )
-
-        if self.dense_batch and (batch % self.dense_batch or self.dense_batch % group):
-            raise ValueError(
-                f"dense_batch = {self.dense_batch} must divide batch = {batch}, and be a multiple of "
-                f"ghost_batch = {group}"
-            )
-        if self.dense_batch and self.conservative:
-            raise ValueError("dense_batch and [conservative] cannot be combined")
-
-    def _check_transform(self) -> None:
-        transform = self.transform
-        for name, values in (("mean", self.mean), ("std", self.std)):
-            if values is not None and len(values) not in (1, 3):
-                raise ValueError(f"{name} takes 1 or 3 numbers, not {len(values)}")
-        if (self.padding is not None or self.fill) and transform.augmentation != "pad-crop":
-            raise ValueError(f'{"fill" if self.fill else "padding"} needs augmentation = "pad-crop"')
-        if transform.canvas and (transform.augmentation != "fixed-crop" or self.mean_image):
-            raise ValueError('canvas = "centre" needs augmentation = "fixed-crop", and no mean_image')
-        if self.mean_image and (transform.augmentation != "fixed-crop" or self.mean):
-            raise ValueError('mean_image needs augmentation = "fixed-crop", and no mean')
-        sizes = self.network.image_sizes if self.network else range(1, 4097)
-        if transform.augmentation == "fixed-crop":
-            sizes = range(sizes.start, min(sizes.stop, CAFFE_CANVAS + 1))
-        if transform.image_size not in sizes:
-            raise ValueError(
-                f"image_size = {transform.image_size}: {self.model} with augmentation "
-                f"{transform.augmentation!r} takes {sizes[0]} to {sizes[-1]}"
-            )
-
-    def _check_durations(self) -> None:
-        rates = self.rates
-        warmup = rates.warmup_epochs or 0
-        if warmup > self.epochs:
-            raise ValueError(f"schedule.warmup_epochs = {warmup:g} must be at most epochs = {self.epochs}")
-        for milestone in rates.milestones or ():
-            if not warmup <= milestone < self.epochs:
-                raise ValueError(
-                    f"schedule.milestones: {milestone:g} must be at least {warmup:g}, when the warm-up ends, "
-                    f"and below epochs = {self.epochs}"
-                )
 
     @property
     def group(self) -> int:
-        """The number of images over which BN normalises, and the unit dealt to ranks."""
-        return self.ghost_batch or min(32, self.batch)
+        """The number of images over which BN normalises, and the unit dealt to ranks. A detector's BN is frozen,
+        and its group is the images that are padded together."""
+        return self.ghost_batch or min(2 if self.detects else 32, self.batch)
 
     @property
     def groups(self) -> int:
@@ -315,6 +202,15 @@ class RunSpec(Section):
         return catalogue.NETWORKS.get(self.model)
 
     @property
+    def detects(self) -> bool:
+        return bool(self.network and self.network.backbones)
+
+    @property
+    def transfers(self) -> bool:
+        """Whether it is a detector whose parent is a classifier, which gives it only its backbone."""
+        return bool(self.detects and self.parent and not self.parent.detects)
+
+    @property
     def data_set(self) -> catalogue.DataSet:
         return catalogue.DATA_SETS.get(self.data, catalogue.DataSet())
 
@@ -327,7 +223,14 @@ class RunSpec(Section):
         """The model's arguments, with the defaults of a built-in network filled in."""
         if self.network is None:
             return dict(self.model_args)
-        defaults = {}
+        defaults: dict[str, Any] = {}
+        if self.detects:
+            theirs = self.parent.arguments if self.parent and self.parent.network else {}
+            fields = self.network.args.model_fields
+            defaults = {
+                name: theirs[name] for name in catalogue.BACKBONE_ARGUMENTS if name in theirs and name in fields
+            }
+            defaults["max_size"] = self.transform.image_size * 5 // 3
         if "zero_gamma" in self.network.args.model_fields and isinstance(self.optimizer, LARS):
             # Under LARS a tensor grows only in proportion to its own norm, so it must not start at zero.
             defaults["zero_gamma"] = not self.optimizer.adapts("norm")
@@ -348,6 +251,11 @@ class RunSpec(Section):
         return self.transform_for(self.data_set)
 
     def transform_for(self, data: catalogue.DataSet) -> Transform:
+        if self.network and self.detects:
+            seen = self.parent.transform if self.parent else data  # a backbone expects the input that it learnt from
+            side = self.image_size or self.network.image_size
+            mean, std = self.mean or seen.mean, self.std or seen.std
+            return Transform(self.augmentation or "flip", side, 0, self.interpolation, mean, std, whole=True)
         augmentation = self.augmentation or data.augmentation
         size = 224 if augmentation in ("resized-crop", "fixed-crop") else data.image_size
         if self.network and self.network.image_sizes == catalogue.ALEXNET_SIZES:
@@ -378,7 +286,7 @@ class RunSpec(Section):
         dense = self.dense_rates
         plain = {"model", "revision", "data", "batch", "bn_update", "epochs", "seed", "precision"}
         values = self.model_dump(
-            include=plain | {"train_images", "val_images", "conservative", "adversarial", "noise_every"}
+            include=plain | {"train_images", "val_images", "conservative", "adversarial", "noise_every", "backbone"}
         ) | {
             "model_args": self.arguments,
             "ghost_batch": self.group,

@@ -1,5 +1,6 @@
 """All that a worker is told: a run, and where and how far to train it."""
 
+import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass, field
@@ -10,6 +11,17 @@ from largebatch.placement import Placement
 from largebatch.profile import Site
 from largebatch.spec import RunSpec
 from largebatch.store import Run
+
+
+def digest_of(weights: Path) -> str:
+    """What stands for a file of weights in a spec, which holds no paths."""
+    with weights.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+
+
+def backbone_link(run: Run) -> Path:
+    """By it, a run that is named by its folder finds its outside weights."""
+    return run.launch_folder / "backbone"
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class Task:
     checkpoint_steps: int | None = None  # besides the checkpoints that the clock calls for
     site: Site = field(default_factory=Site)
     code: dict[str, str | None] = field(default_factory=dict)  # its commit, digest and uncommitted diff
+    backbone: Path | None = None  # the file whose digest is the spec's `backbone`
 
     @property
     def settled(self) -> bool:
@@ -50,6 +63,7 @@ class Task:
             "placement": Placement(**values["placement"] | {"shares": tuple(values["placement"]["shares"])}),
             "module_folders": tuple(map(Path, values["module_folders"])),
             "parents": tuple(Run(Path(path)) for path in values["parents"]),
+            "backbone": Path(values["backbone"]) if values.get("backbone") else None,
             "site": Site.parse(values["site"]),
         }
         return cls(**values | rich)

@@ -30,9 +30,11 @@ def prepare(
         str, Argument(help="A data set as downloaded; or mnist, fashion-mnist, cifar10 or cifar100, to download it.")
     ],
     pack: Annotated[Path | None, Argument(help="A new folder for the pack.")] = None,
-    val: Annotated[Path | None, Option(metavar="PATH", help="The validation images, if not in SOURCE.")] = None,
+    val: Annotated[
+        Path | None, Option(metavar="PATH", help="The validation images, if not in SOURCE; or their COCO JSON.")
+    ] = None,
     labels: Annotated[
-        Path | None, Option(metavar="FILE", help="Labels for a flat validation folder: the devkit, or a list.")
+        Path | None, Option(metavar="FILE", help="Labels for a flat validation folder; or the training COCO JSON.")
     ] = None,
     classes: Annotated[Path | None, Option(metavar="FILE", help="Take only these classes, one on each line.")] = None,
     skip: Annotated[Path | None, Option(metavar="FILE", help="Leave out these images, one on each line.")] = None,

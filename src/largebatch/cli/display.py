@@ -101,9 +101,10 @@ def _time_left(run: RunStatus) -> str:
 
 
 def status_text(plan: Plan, runs: list[RunStatus]) -> str:
-    lines = [["run", "cell", "state", "epoch", "error", "images/s", "time left", "restarts", "job", "reason"]]
+    score = "error or AP" if any(run.average_precision for run in runs) else "error"
+    lines = [["run", "cell", "state", "epoch", score, "images/s", "time left", "restarts", "job", "reason"]]
     for run in runs:
-        error = "" if run.val_top1_error is None else f"{run.val_top1_error:.2f}%"
+        error = run.average_precision or "" if run.val_top1_error is None else f"{run.val_top1_error:.2f}%"
         speed = "" if run.images_per_s is None else f"{run.images_per_s:,.0f}"
         reason = (run.reason or "").partition("\n")[0]
         lines.append(
@@ -124,8 +125,8 @@ def status_text(plan: Plan, runs: list[RunStatus]) -> str:
 
 
 def outcome(run: RunStatus) -> str:
-    scored = run.state == "finished" and run.val_top1_error is not None
-    detail = f"top-1 error {run.val_top1_error:.2f}%" if scored else run.reason or f"at step {run.step}"
+    score = run.average_precision if run.val_top1_error is None else f"top-1 error {run.val_top1_error:.2f}%"
+    detail = score if score and run.state == "finished" else run.reason or f"at step {run.step}"
     return f"{run.run}  {run.label}: {run.state}, {detail}"
 
 

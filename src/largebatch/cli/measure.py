@@ -14,6 +14,7 @@ from largebatch.cli.options import app, command, site
 from largebatch.data.decoded import offer
 from largebatch.data.header import read_header
 from largebatch.errors import UserError
+from largebatch.launch.status import precision_text
 from largebatch.spec import RunSpec
 from largebatch.store import Run
 
@@ -67,7 +68,9 @@ def evaluate(
     pack: Annotated[Path | None, Argument(metavar="[PACK]", help="By default, the run's own data.")] = None,
     split: Annotated[SplitName, Option(help="The images to score.")] = SplitName.val,
     classes: Annotated[Path | None, Option(metavar="FILE", help="The class of each output, one a line.")] = None,
-    predictions: Annotated[Path | None, Option(metavar="FILE", help="Write each image's prediction as CSV.")] = None,
+    predictions: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the predictions: CSV, or COCO JSON.")
+    ] = None,
     model: Annotated[str | None, _for_files("NAME", "Ours, torchvision's, or module:function.")] = None,
     model_args: Annotated[str | None, _for_files("JSON", 'Such as {"stride": "1x1"}.')] = None,
     image_size: Annotated[int | None, _for_files("N", "The side of the centre crop; by default 224.")] = None,
@@ -104,10 +107,25 @@ def evaluate(
         subject = scoring.of_file(target, pack, settings, resize, classes)
     with display.bar() as bar:
         row = bar.add_task("scoring", total=None)
-        score = scoring.evaluate(subject, split.value, lambda done, total: bar.update(row, completed=done, total=total))
+
+        def progress(done: int, total: int) -> None:
+            bar.update(row, completed=done, total=total)
+
+        if subject.spec.detects:
+            from largebatch.measure import detect
+
+            found = detect.evaluate(subject, split.value, predictions, progress)
+        else:
+            score = scoring.evaluate(subject, split.value, progress)
+    logged = run.result() if run and subject.own_data and split == SplitName.val else None
+    if subject.spec.detects:
+        print(f"{found['val_count']:,} {split.value} images: {precision_text(found)}")
+        if logged:
+            print(f"the run logged: {precision_text(logged)}")
+        return
     print(f"{score.count:,} {split.value} images: {_errors(score.top1_error, score.top5_error)}, loss {score.loss:.4f}")
-    if run and subject.own_data and split == SplitName.val and (result := run.result()):
-        print(f"the run logged: {_errors(result['val_top1_error'], result['val_top5_error'])}")
+    if logged:
+        print(f"the run logged: {_errors(logged['val_top1_error'], logged['val_top5_error'])}")
     if subject.classes is None:
         print("The outputs were taken to be the pack's classes in its order; --classes FILE gives another.")
     if predictions:

@@ -1,6 +1,6 @@
 """Which images a micro-batch holds, and making their uint8 canvases."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,13 +32,19 @@ class Order:
     positions: range = range(0)  # within the epoch
 
 
-def training_orders(spec: RunSpec, images: int, passes: list[range], steps: range) -> Iterator[Order]:
+def training_orders(
+    spec: RunSpec,
+    images: int,
+    passes: list[range],
+    steps: range,
+    arrange: Callable[[NDArray[np.intp]], NDArray[np.intp]] = lambda shuffled: shuffled,
+) -> Iterator[Order]:
     """Each epoch is one shuffle of the whole split, of which this rank takes `passes` in every step."""
     shuffled_epoch, shuffled = -1, np.empty(0, np.intp)
     for step in steps:
         epoch, step_in_epoch = divmod(step, images // spec.batch)
         if epoch != shuffled_epoch:
-            shuffled_epoch, shuffled = epoch, draws.shuffle(spec.seed, epoch, images)
+            shuffled_epoch, shuffled = epoch, arrange(draws.shuffle(spec.seed, epoch, images))
         for part in passes:
             start = step_in_epoch * spec.batch + part.start
             yield Order(shuffled[start : start + len(part)], spec.seed, epoch, range(start, start + len(part)))
@@ -46,6 +52,10 @@ def training_orders(spec: RunSpec, images: int, passes: list[range], steps: rang
 
 def evaluation_orders(indices: range, micro_batch: int) -> list[Order]:
     return [Order(np.array(indices[at : at + micro_batch])) for at in range(0, len(indices), micro_batch)]
+
+
+def damaged(index: int, error: Exception) -> UserError:
+    return UserError(f"image {index} is damaged ({error}). Copy or prepare the pack again.")
 
 
 class Canvases:
@@ -80,7 +90,7 @@ class Canvases:
             try:
                 self.split.image(index)
             except DECODING_ERRORS as error:
-                raise UserError(f"image {index} is damaged ({error}). Copy or prepare the pack again.") from error
+                raise damaged(index, error) from error
 
     def _make(self, order: Order) -> Iterator[images.Pixels]:
         split, transform, indices = self.split, self.transform, order.indices.tolist()

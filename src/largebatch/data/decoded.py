@@ -30,6 +30,10 @@ def best_pack(pack: Path, transform: Transform) -> Path:
 def require_fit(pack: Path, transform: Transform) -> None:
     """A decoded pack has its original's fingerprint, so with another transform a wrong run would get a right id."""
     header = read_header(pack)
+    if header.objects and not transform.whole:
+        raise UserError(f'{pack} holds objects to detect, so it needs a detector, such as model = "mask-rcnn"')
+    if transform.whole and not header.objects:
+        raise UserError(f"{pack} holds no objects to detect. Prepare a data set in COCO's format.")
     as_given = (transform.augmentation, transform.image_size, transform.mean, transform.std) == ("none", 1, (0,), (1,))
     if header.features and not as_given:
         raise UserError(

@@ -14,10 +14,11 @@ DECODER = f"pillow {PIL.__version__}" + (f", regions by libjpeg-turbo {jpeg.VERS
 MAX_PIXELS = 80_000_000
 EVALUATION_CROP = 224 / 256
 STRIP_ASPECT = 16
+MIRROR = Image.Transpose.FLIP_LEFT_RIGHT
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 _UNDO_ORIENTATION = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    2: MIRROR,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
     5: Image.Transpose.TRANSPOSE,

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ RESIDENT_BYTES = 1 << 30
 RESIDENT_IMAGES = 250_000  # one process decodes a resident split, so more than these are left to workers
 THREAD_PIXELS = 128 * 128  # smaller images are decoded mostly in Python, where threads do not help
 
+T = TypeVar("T")
 Orders = Callable[[], Iterable[Order]]
 Loaded = tuple[Slot, Table] | UserError
 
@@ -74,7 +75,7 @@ class Loader:
             return _batch(*tensors)
         computing, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
         with torch.cuda.stream(copying):
-            moved = [_to_device(tensor, self.device) for tensor in tensors]
+            moved = [to_device(tensor, self.device) for tensor in tensors]
         computing.wait_stream(copying)
         for tensor in moved:
             tensor.record_stream(computing)
@@ -92,10 +93,10 @@ class _Held:
 
     def fetch(self, order: Order) -> Batch:
         if len(missing := order.indices[~self.present[order.indices]]):
-            rows, decoded = (_to_device(torch.from_numpy(each), self.device) for each in (missing, self._make(missing)))
+            rows, decoded = (to_device(torch.from_numpy(each), self.device) for each in (missing, self._make(missing)))
             self.pixels.index_copy_(0, rows, decoded)
             self.present[missing] = True
-        table = _to_device(torch.from_numpy(self.canvases.annotations(order)), self.device)
+        table = to_device(torch.from_numpy(self.canvases.annotations(order)), self.device)
         return _batch(self.pixels.index_select(0, table[:, 0]), table)
 
     def _make(self, indices: NDArray[np.intp]) -> NDArray[np.uint8]:
@@ -136,23 +137,28 @@ class _Sampler:
         return iter(self.orders())
 
 
+def worker_pool(work: Dataset[T], orders: Orders, count: int, lasting: bool) -> DataLoader[T]:
+    """It yields `work[order]` for each order. Lasting workers stay from one iteration to the next."""
+    return DataLoader(
+        work,
+        batch_size=None,
+        sampler=_Sampler(orders),
+        num_workers=count,
+        collate_fn=lambda loaded: loaded,
+        prefetch_factor=PREFETCH,
+        worker_init_fn=partial(_start_worker, os.getpid()),
+        persistent_workers=lasting,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),  # leave the global one alone
+    )
+
+
 class _Workers:
     """Processes that fill slots, and a thread that copies each batch out, to pinned memory if it is for a GPU."""
 
     def __init__(self, canvases: Canvases, orders: Orders, count: int, lasting: bool) -> None:
         self.slots = Slots(count)
-        self.loader = DataLoader(
-            _Work(canvases, self.slots),
-            batch_size=None,
-            sampler=_Sampler(orders),
-            num_workers=count,
-            collate_fn=lambda loaded: loaded,
-            prefetch_factor=PREFETCH,
-            worker_init_fn=partial(_start_worker, os.getpid()),
-            persistent_workers=lasting,
-            multiprocessing_context="fork",
-            generator=torch.Generator(),  # leave the global one alone
-        )
+        self.loader = worker_pool(_Work(canvases, self.slots), orders, count, lasting)
 
     def batches(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         stream, cuda = iter(self.loader), device.type == "cuda"
@@ -195,7 +201,7 @@ def _end_when_told_by(parent: int) -> None:
     os._exit(0)
 
 
-def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 

@@ -18,6 +18,7 @@ from PIL import UnidentifiedImageError
 from largebatch.data import images
 from largebatch.data.decoded import canvas_bytes, decoded_path
 from largebatch.data.header import SPLITS, Header, data_paths, header_path, index_bytes, read_header
+from largebatch.data.objects import Annotations
 from largebatch.data.pack import Split, from_pixels, source_names
 from largebatch.data.sources import read_source
 from largebatch.data.sources.download import download_folder
@@ -56,15 +57,16 @@ def prepare(source: Path, pack: Path, hints: Hints | None = None, observer: Obse
     observer = observer or Observer()
     check_destination(pack)
     listing = read_source(source, hints or Hints(), observer)
-    return _fill(
-        pack, listing.classes, partial(_source_jobs, listing), observer, bool(listing.shape), features=listing.features
-    )
+    jobs, decoded = partial(_source_jobs, listing), bool(listing.shape)
+    return _fill(pack, listing.classes, jobs, observer, decoded, None, listing.features, listing.annotations)
 
 
 def prepare_decoded(pack: Path, observer: Observer | None = None) -> Header:
     """Write the pack that `decoded.best_pack` finds."""
     if read_header(pack).features:
         raise UserError(f"{pack} holds feature vectors, which need no decoding; drop --decoded")
+    if read_header(pack).objects:
+        raise UserError(f"{pack} is a pack for detection, whose images keep their size; drop --decoded")
     classes, decoded = read_header(pack).classes, decoded_path(pack)
     check_destination(decoded)
     return _fill(decoded, classes, partial(_decoding_jobs, pack), observer or Observer(), True, original=pack)
@@ -90,6 +92,12 @@ def entry_of(source: Source, split: str, index: int) -> Entry:
         image = from_pixels(np.frombuffer(stored, np.uint8).reshape(source.shape))
     else:
         image = images.decode(stored)
+    if source.annotations:
+        size = tuple(source.annotations.tables[split][side][label].as_py() for side in ("width", "height"))
+        if size != image.size:
+            turned = ", and EXIF rotation is not applied" * (size == image.size[::-1])
+            raise ValueError("it is {}x{}, its annotations are for {}x{}".format(*image.size, *size) + turned)
+        return Entry(file.name, label, stored, (image.height, image.width, len(image.getbands())), None)
     return Entry.of(file.name, label, stored, image, split)
 
 
@@ -118,9 +126,12 @@ def _fill(
     decoded: bool,
     original: Path | None = None,
     features: bool = False,
+    annotations: Annotations | None = None,
 ) -> Header:
     def all_jobs() -> Iterator[tuple[str, _Job, str]]:
         trail = hashlib.sha256(repr(classes).encode())
+        if annotations:
+            trail.update(annotations.digest.encode())
         for split in SPLITS:
             for job in jobs_of(split):
                 trail.update(job.identity.encode())
@@ -136,12 +147,13 @@ def _fill(
         elif journal.trail:
             observer.note("the source has changed since the last attempt, so the pack starts again")
             journal = Journal()
-        _check_space(pack, survey.size + index_bytes(survey.images))
+        objects_bytes = sum(table.nbytes for table in annotations.tables.values()) if annotations else 0
+        _check_space(pack, survey.size + index_bytes(survey.images) + objects_bytes)
         stage = "decoding" if original else "packing"
         remaining = ((job, trail) for _, job, trail in itertools.islice(all_jobs(), survey.kept, None))
         entries = _entries(remaining, lambda done: observer.progress(stage, survey.kept + done, survey.images))
         splits = {"train": itertools.islice(entries, survey.training_images - journal.counts["train"]), "val": entries}
-        return write_pack(pack, classes, splits, decoded, resume=journal, original=original, features=features)
+        return write_pack(pack, classes, splits, decoded, None, journal, original, features, annotations)
 
 
 def _survey(jobs: Iterable[tuple[str, _Job, str]], journal: Journal) -> _Survey:

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from largebatch.data import images
-from largebatch.data.header import SPLITS, Header, index_path, mean_image_path, read_header, split_path
+from largebatch.data.header import SPLITS, Header, ObjectFiles, index_path, mean_image_path, read_header, split_path
+from largebatch.data.objects import Annotations, write_objects
 from largebatch.errors import UserError
 from largebatch.files import atomic_write
 from largebatch.spec import CAFFE_CANVAS
@@ -119,6 +120,7 @@ def write_pack(
     resume: Journal | None = None,
     original: Path | None = None,
     features: bool = False,
+    annotations: Annotations | None = None,
 ) -> Header:
     """`compression` trades memory mapping for size, and suits only packs that fit in memory.
 
@@ -136,8 +138,14 @@ def write_pack(
                 digest.update(stored)
         if not compression:
             _write_index(pack, split, journal.counts[split])
-    with atomic_write(mean_image_path(pack)) as file:
-        np.save(file, np.load(mean_image_path(original)) if original else journal.mean_image())
+    objects = None
+    if annotations:
+        digest.update(annotations.digest.encode())
+        sizes = {split: write_objects(pack, split, annotations.tables[split]) for split in SPLITS}
+        objects = ObjectFiles(sizes, annotations.category_ids, annotations.masks)
+    else:
+        with atomic_write(mean_image_path(pack)) as file:
+            np.save(file, np.load(mean_image_path(original)) if original else journal.mean_image())
     header = Header(
         fingerprint=read_header(original).fingerprint if original else digest.hexdigest()[:12],
         classes=classes,
@@ -149,6 +157,7 @@ def write_pack(
         compressed=bool(compression),
         features=features,
         source=journal.trail or None,
+        objects=objects,
     )
     header.write(pack)
     journal_path(pack).unlink()

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from largebatch.catalogue import Footprint
+from largebatch.data import cocotools
 from largebatch.data.decoded import require_fit
 from largebatch.data.header import Header, read_header
 from largebatch.errors import UserError
@@ -111,6 +112,11 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
         while for_weights and run.lacks_weights():  # its logs may be published, so they stay as they are
             run = store.run(run.id + AGAIN)
         parents = [add(f"parent of {label}", parent, not run.result()) for parent in request.parents]
+        if spec.detects and not run.result():
+            if not cocotools.installed():
+                obstacles[cocotools.MISSING] = None
+            if spec.backbone and not request.backbone:
+                obstacles["backbone: the file of these weights is not at hand. Name it in a run file."] = None
         if run.id not in runs:
             try:
                 placement = _placement(spec, profile, wishes)
@@ -128,6 +134,7 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
                 wishes.stop_after,
                 wishes.checkpoint_steps,
                 profile.site,
+                backbone=request.backbone,
             )
             footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
             runs[run.id] = PlannedRun(task, label, data, footprint, setup)
@@ -158,7 +165,7 @@ def _data_record(spec: RunSpec, header: Header, parents: list[DataRecord]) -> Da
     for parents_data in parents:
         if parents_data.fingerprint == header.fingerprint:
             continue
-        if parents_data.classes != len(header.classes):
+        if parents_data.classes != len(header.classes) and not spec.transfers:
             raise UserError(
                 f"parent: its data has {parents_data.classes} classes, and this run's has {len(header.classes)}"
             )

@@ -1,9 +1,10 @@
 """Where each run of a plan stands, from its folder and the queue."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from largebatch.cost.model import Model
 from largebatch.files import read_json
@@ -28,6 +29,7 @@ class RunStatus:
     step: int
     steps: int | None
     val_top1_error: float | None
+    average_precision: str | None  # a detector's score, in words
     images_per_s: float | None  # measured in its last epoch
     seconds_left: float | None
     time_is_measured: bool
@@ -81,7 +83,8 @@ def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Sp
         epochs=planned.task.spec.epochs if trains else 0,
         step=step,
         steps=planned.total_steps,
-        val_top1_error=float(epochs[-1]["val_top1_error"]) if epochs else None,
+        val_top1_error=float(epochs[-1]["val_top1_error"]) if epochs and not planned.task.spec.detects else None,
+        average_precision=precision_text(epochs[-1]) if epochs and planned.task.spec.detects else None,
         images_per_s=float(epochs[-1]["images_per_s"]) if epochs else None,
         seconds_left=budget.seconds_left(planned, step, speed)
         if not epochs
@@ -93,6 +96,12 @@ def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Sp
         job=jobs[0].id if jobs else (attempt or {}).get("job_id"),
         reason=_finding(run) if not trains and state == "finished" else reason,
     )
+
+
+def precision_text(row: Mapping[str, Any]) -> str:
+    """From a row of metrics.csv, or a result. Data without masks has no mask AP."""
+    scores = {kind: row.get(f"val_{kind}_ap", "") for kind in ("box", "mask")}
+    return ", ".join(f"{kind} AP {float(score):.1f}" for kind, score in scores.items() if score != "")
 
 
 def _finding(run: Run) -> str:

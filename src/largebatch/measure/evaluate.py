@@ -14,14 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from largebatch.catalogue import NETWORKS
 from largebatch.data.decoded import best_pack, require_fit
 from largebatch.data.header import read_header
 from largebatch.data.loader import Canvases, Loader, evaluation_orders
 from largebatch.data.pack import Split, source_names
 from largebatch.errors import UserError
 from largebatch.files import csv_text, write_text
-from largebatch.measure.weights import read_weights
 from largebatch.models.probe import traits_of
+from largebatch.models.state import misfits, read_weights, some_of
 from largebatch.placement import Placement
 from largebatch.profile import usable_cores
 from largebatch.runfile import load_run_folder, missing_data
@@ -47,6 +48,9 @@ class Subject:
     shorter_edge: int | None = None
     own_data: bool = False  # then the run's limits on the number of images hold
     model_folder: Path | None = None  # a run's copy of the user's model, and of the files that it reads
+
+    def limit(self, split: str) -> int | None:
+        return {"train": self.spec.train_images, "val": self.spec.val_images}[split] if self.own_data else None
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ def of_file(
 ) -> Subject:
     """`settings` are fields of a run's spec. The transform's defaults are ImageNet's."""
     unused = {"batch": GROUP, "epochs": 1, "optimizer": {"lr": 1}}
+    if (network := NETWORKS.get(settings["model"])) and network.backbones:
+        raise UserError("a detector is scored from its run: largebatch evaluate RUN [PACK]")
     spec = RunSpec.parse({"data": "imagenet", "precision": "float32", **unused, **settings})
     if shorter_edge is not None and shorter_edge < spec.transform.image_size:
         raise UserError(f"--resize {shorter_edge} must be at least the image size, {spec.transform.image_size}")
@@ -114,22 +120,20 @@ def read_classes(path: Path, pack: Path) -> list[str]:
 
 def _load_into(network: nn.Module, subject: Subject, classes: list[str]) -> None:
     wanted, given = network.state_dict(), subject.weights
-    problems = [f"{name} is missing" for name in wanted if name not in given and "num_batches_tracked" not in name]
-    problems += [f"{name} is not part of it" for name in given if name not in wanted]
-    misfits = [name for name in wanted if name in given and given[name].shape != wanted[name].shape]
+    problems = misfits(wanted, given)
     heads = [
-        name for name in misfits if wanted[name].shape == (len(classes), *given[name].shape[1:]) and given[name].dim()
+        name
+        for name, each in given.items()
+        if name in wanted and each.dim() and each.shape != wanted[name].shape == (len(classes), *each.shape[1:])
     ]
-    if misfits and heads == misfits and not problems:
+    if heads and len(heads) == len(problems):
         source = "the list has" if subject.classes else f"{subject.pack} has"
         raise UserError(
             f"the weights have {len(given[heads[0]]):,} outputs, and {source} {len(classes):,} classes. Pass "
             "--classes FILE, with the class of each output on a line (for ImageNet, the 1,000 sorted WordNet ids)."
         )
-    problems += [f"{name} is {tuple(given[name].shape)}, not {tuple(wanted[name].shape)}" for name in misfits]
     if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise UserError(f"the weights do not fit {subject.spec.model}: {'; '.join(problems[:3])}{more}")
+        raise UserError(f"the weights do not fit {subject.spec.model}: {some_of(problems)}")
     network.load_state_dict(given, strict=False)
 
 
@@ -146,21 +150,25 @@ def _name_of(output: int, classes: Sequence[str]) -> str:
     return classes[output] if output < len(classes) else f"spare output {output}"
 
 
+def on_this_machine(spec: RunSpec) -> tuple[Placement, torch.device]:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    placement = Placement("cuda" if device.type == "cuda" else "cpu", cores_per_rank=usable_cores(), compile=False)
+    tune_process(spec, placement, device)
+    return placement, device
+
+
 def evaluate(
     subject: Subject, split_name: str = "val", progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Score:
     """On the first GPU if there is one, in the run's precision. `progress` gets images done and in all."""
     group = min(subject.spec.group, GROUP)  # training's groups may be too large for this device
     spec = subject.spec.replace(batch=group * GROUP, ghost_batch=group, dense_batch=None)
-    limit = {"train": spec.train_images, "val": spec.val_images}[split_name] if subject.own_data else None
-    split = Split(best_pack(subject.pack, spec.transform), split_name, limit)
+    split = Split(best_pack(subject.pack, spec.transform), split_name, subject.limit(split_name))
     require_fit(subject.pack, spec.transform)
     classes = subject.classes or split.header.classes
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    placement, device = on_this_machine(spec)
     outputs = _outputs_of(split, classes, subject.pack).to(device)
 
-    placement = Placement("cuda" if device.type == "cuda" else "cpu", cores_per_rank=usable_cores(), compile=False)
-    tune_process(spec, placement, device)
     folder = subject.model_folder or Path.cwd()
     if spec.own_model:
         sys.path.insert(0, str(folder))

@@ -18,6 +18,7 @@ import largebatch
 from largebatch.data.header import read_header
 from largebatch.errors import UserError
 from largebatch.models.probe import traits_of
+from largebatch.models.state import read_backbone
 from largebatch.task import Task
 
 
@@ -49,6 +50,11 @@ def check(task: Task) -> dict[str, Any]:
     sys.path[:0] = map(str, task.module_folders)
     try:
         traits = traits_of(task.spec, header)
+        if task.spec.backbone:
+            from largebatch.models.detector import build_detector, load_backbone
+
+            weights = read_backbone(task.backbone, task.spec.backbone)
+            load_backbone(build_detector(task.spec, 1, masks=False), weights, f"backbone: {task.backbone}")
     except UserError as error:
         return {"error": str(error)}
     except Exception:

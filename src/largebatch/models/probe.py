@@ -30,7 +30,7 @@ def traits_of(spec: RunSpec, header: Header) -> Traits:
     transform = spec.transform
     channels = max(header.channels, len(transform.mean or ()), len(transform.std))
     if spec.network:
-        form = Form(3 if spec.model in IMAGENET_NETWORKS else channels)
+        form = Form(3 if spec.model in IMAGENET_NETWORKS or spec.detects else channels, one_group=spec.detects)
         return Traits(form, spec.network.footprint(transform.image_size))
     failures = []
     # Grey images are repeated for a model that wants colour. Code that calls `view` may need the plain layout.

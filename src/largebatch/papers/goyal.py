@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from largebatch.papers import mask_rcnn
 from largebatch.papers.metrics import MEDIAN_ERROR
 from largebatch.papers.plots import TRAINING_ERROR, Curves, Points
 from largebatch.papers.published import Published, published
@@ -195,9 +196,13 @@ def figure6(scale: Scale) -> Contents:
     return Contents(cells, (claim,), (Points(),), notes)
 
 
-@PAPER.defines("table3a", "Table 3a: the error of the networks that are transferred")
+@PAPER.defines("table3a", "Table 3a: Mask R-CNN on the features of each pre-training batch")
 def table3a(scale: Scale) -> Contents:
-    base = recipe(scale)
-    return Contents(
-        _by_batch(base, doublings(base.batch, 2 * large_batch(scale)), scale, "Table 3a", model="ResNet-50")
-    )
+    base, large = recipe(scale), large_batch(scale)
+    classifiers = _by_batch(base, doublings(base.batch, 2 * large), scale, "Table 3a", model="ResNet-50")
+    return mask_rcnn.transfer(classifiers, scale, large)
+
+
+@PAPER.defines("table3b", "Table 3b: the linear scaling rule for Mask R-CNN")
+def table3b(scale: Scale) -> Contents:
+    return mask_rcnn.linear_scaling(at_batch(recipe(scale), recipe(scale).batch), scale)

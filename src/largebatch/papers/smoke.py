@@ -6,6 +6,9 @@ from largebatch.measures import Interpolation, Measure, Sharpness
 from largebatch.recipe import Schedule
 from largebatch.spec import RunSpec
 
+DETECTOR_IMAGE_SIZE = 96
+DETECTOR_ARGS = {"proposals": 64, "rois": 16, "test_proposals": 16, "detections": 4}
+
 
 def smoke_spec(spec: RunSpec) -> RunSpec:
     """Two epochs of one step: the first at the warm-up's rate, if there is one, and the second at the peak."""
@@ -19,13 +22,21 @@ def smoke_spec(spec: RunSpec) -> RunSpec:
     schedule: dict[str, Any] = {"decay": "poly", "power": rates.power} if rates.power else {}
     if rates.warmup != "none":
         schedule |= {"warmup": rates.warmup, "warmup_epochs": 1, "warmup_from": rates.warmup_from}
+    batch = 8
+    if spec.detects:
+        batch = min(batch, spec.batch + spec.batch % 2)
+        spec = spec.replace(
+            image_size=min(spec.transform.image_size, DETECTOR_IMAGE_SIZE),
+            model_args={name: value for name, value in spec.model_args.items() if name != "max_size"} | DETECTOR_ARGS,
+            optimizer={"clip_norm": 1.0},  # after two steps, a backbone's BN statistics do not fit its weights
+        )
     return spec.replace(
-        batch=8,
+        batch=batch,
         ghost_batch=2,
         sync=spec.sync.replace(workers=2) if spec.sync and spec.workers else spec.sync,
         dense_batch=4 if spec.dense_rates else None,
         epochs=2,
-        train_images=8,
+        train_images=batch,
         val_images=16,
         optimizer={"lr": (spec.dense_rates or rates).peak},  # the dense layers cannot take the others' higher rate
         schedule=Schedule.parse(schedule),

@@ -1,23 +1,36 @@
 """The classification task: from uint8 canvases to a summed loss and counts of errors."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from largebatch.data.finish import Finish
+from largebatch.data.loader import Canvases, Loader, evaluation_orders, training_orders
+from largebatch.data.pack import Split
 from largebatch.models.build import Form, build_model, logits_of
+from largebatch.placement import split_evenly
+from largebatch.pulse import Pulse
 from largebatch.spec import RunSpec
+from largebatch.sync.world import World
+from largebatch.task import Task
+from largebatch.train.checkpoint import final_weights
 from largebatch.train.compute import Compute
+from largebatch.train.logs import METRIC_COLUMNS
 
 
 class Classification(nn.Module):
     """One module from pixels to loss, so that torch.compile sees all of it."""
 
+    columns = METRIC_COLUMNS
+    results = ("val_top1_error", "val_top5_error")  # of the last epoch, for result.json
+
     def __init__(
         self, spec: RunSpec, pack: Path, classes: int, form: Form, compute: Compute, device: torch.device
     ) -> None:
         super().__init__()
+        self.spec, self.pack, self.classes, self.compute, self.device = spec, pack, classes, compute, device
         model = build_model(spec, classes, form)
         self.network, self.context, self.norm_layers = model.network, model.context, model.norm_layers
         self.finish = Finish(spec.transform, pack, form.channels, form.channels_last)
@@ -25,6 +38,44 @@ class Classification(nn.Module):
         self.logistic, self.adversarial = spec.loss == "logistic", spec.adversarial
         self.unscored: Tensor | None = None
         self.to(device, compute.weight_type)
+
+    def load_start(self, task: Task) -> None:
+        for parent in task.parents:
+            self.network.load_state_dict(final_weights(parent))
+
+    def training_batches(self, passes: list[range], steps: Callable[[], range]) -> Loader:
+        """`steps` says, whenever an iteration begins, which steps are left."""
+        spec, split = self.spec, Split(self.pack, "train", self.spec.train_images)
+        return Loader(
+            Canvases(split, spec.transform),
+            lambda: training_orders(spec, len(split), passes, steps()),
+            self.device,
+            training=True,
+            workers=self.compute.loader_workers,
+        )
+
+    def validation(self, world: World, pulse: Pulse) -> Callable[[], dict[str, float]]:
+        """A function that scores the present weights. All ranks must call it."""
+        spec, compute, split = self.spec, self.compute, Split(self.pack, "val", self.spec.val_images)
+        if spec.data_set.scored_on_val_classes:
+            self.score_only(torch.tensor(Split(self.pack, "val").labels, device=self.device), self.classes)
+        orders = evaluation_orders(split_evenly(range(len(split)), world.size)[world.rank], compute.micro_batch)
+        batches = Loader(Canvases(split, spec.transform), lambda: orders, self.device, False, compute.loader_workers)
+
+        def scores() -> dict[str, float]:
+            totals = torch.zeros(4, dtype=torch.float64, device=self.device)
+            for batch in batches:
+                pulse.beat()
+                totals += self.score(self.predict(batch.canvases), batch.labels)
+            count, loss, top1, top5 = world.read_sum(totals)
+            return {
+                "val_loss": loss / count,
+                "val_top1_error": 100 * top1 / count,
+                "val_top5_error": 100 * top5 / count,
+                "val_count": round(count),
+            }
+
+        return scores
 
     def logits(self, canvases: Tensor, shifts: Tensor | None) -> Tensor:
         return self._logits_of(self.finish(canvases, shifts))

@@ -108,7 +108,7 @@ def tune_process(spec: RunSpec, placement: Placement, device: torch.device) -> N
     torch.set_num_threads(placement.cores_per_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = not spec.detects  # whose shapes change with every group
         torch.backends.cudnn.allow_tf32 = spec.precision == "mixed"
     else:
         keep_freed_memory()

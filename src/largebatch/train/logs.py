@@ -10,17 +10,21 @@ from largebatch.files import write_text
 from largebatch.store import read_rows
 
 STEP_COLUMNS = ["step", "lr", "loss", "skipped"]
-METRIC_COLUMNS = [
-    *("epoch", "step", "lr", "train_loss", "train_top1_error"),
-    *("val_loss", "val_top1_error", "val_top5_error", "val_count", "distance"),
-    *("images_per_s", "data_wait_s", "train_s", "ranks", "skipped_steps"),
-]
 SAMPLE_COLUMNS = {
     "layers": ["step", "tensor", "weight_norm", "grad_norm", "weight_to_grad_ratio", "trust_ratio"],
     "updates": ["step", "worker", "update", "staleness"],
     "noise": ["step", "signal", "noise"],
 }
 MAX_STEP_ROWS = 2000
+
+
+def metric_columns(*scores: str) -> list[str]:
+    """Those of metrics.csv, for a task with these scores."""
+    speed = ("images_per_s", "data_wait_s", "train_s", "ranks", "skipped_steps")
+    return ["epoch", "step", "lr", "train_loss", *scores, "val_count", "distance", *speed]
+
+
+METRIC_COLUMNS = metric_columns("train_top1_error", "val_loss", "val_top1_error", "val_top5_error")
 
 
 def logs_step(step: int, total_steps: int) -> bool:

@@ -14,7 +14,7 @@ from largebatch.sync.world import World
 from largebatch.task import Task
 from largebatch.train import checkpoint
 from largebatch.train.attempt import Attempt
-from largebatch.train.logs import METRIC_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, CsvLog, logs_step
+from largebatch.train.logs import SAMPLE_COLUMNS, STEP_COLUMNS, CsvLog, logs_step
 from largebatch.train.reports import Report, Reports
 from largebatch.train.trainer import Trainer
 
@@ -62,7 +62,7 @@ class Loop:
         self.last_reported = trainer.steps_done
         if self.leader:
             self.steps_log = CsvLog(task.run.steps_csv, STEP_COLUMNS, trainer.steps_done)
-            self.metrics_log = CsvLog(task.run.metrics_csv, METRIC_COLUMNS, trainer.steps_done)
+            self.metrics_log = CsvLog(task.run.metrics_csv, trainer.objective.columns, trainer.steps_done)
             asynchronous = isinstance(task.spec.sync, AsynchronousServer)
             kept = {"layers": trainer.logs_layers, "noise": task.spec.noise_every, "updates": asynchronous}
             self.sample_logs = {
@@ -77,8 +77,7 @@ class Loop:
         run = self.task.run
         if self.leader and self.task.site.checkpoint_folder:
             checkpoint.use_scratch(run, self.task.site.checkpoint_folder)
-        for parent in self.task.parents:
-            self.trainer.network.load_state_dict(checkpoint.final_weights(parent))
+        self.trainer.objective.load_start(self.task)
         self.trainer.mark_start()
         path = self.trainer.world.gather(checkpoint.newest_whole(run) if self.leader else None)[0]
         if path:
@@ -148,7 +147,7 @@ class Loop:
         }
         self.epoch = EpochTotals()
         if self.leader:
-            self.metrics_log.add(row)
+            self.metrics_log.add({name: row[name] for name in self.metrics_log.columns if name in row})
             self._flush()
         return True
 
@@ -175,6 +174,6 @@ class Loop:
         epochs = read_rows(run.metrics_csv)
         result = {"state": state, "steps": self.last_reported, "epochs": len(epochs)}
         if state == "finished":
-            result |= {name: float(epochs[-1][name]) for name in ("val_top1_error", "val_top5_error")}
+            result |= {name: float(epochs[-1][name]) for name in self.trainer.objective.results if epochs[-1][name]}
             result["val_count"] = int(epochs[-1]["val_count"])
         run.finish(result)

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from largebatch.data import draws
-from largebatch.data.loader import Batch, Canvases, Loader, evaluation_orders, training_orders
+from largebatch.data.loader import Loader
 from largebatch.data.pack import Split
 from largebatch.errors import UserError
 from largebatch.models.build import seed_generators
@@ -18,7 +18,7 @@ from largebatch.models.probe import traits_of
 from largebatch.models.running import RunningStatistics
 from largebatch.optim.loss_scale import LossScale
 from largebatch.optim.optimizer import Optimizer
-from largebatch.placement import passes, split_evenly
+from largebatch.placement import passes
 from largebatch.pulse import Phase, Pulse
 from largebatch.recipe import LARS, Conservative
 from largebatch.schedule import learning_rate
@@ -30,7 +30,12 @@ from largebatch.train import probes
 from largebatch.train.classification import Classification
 from largebatch.train.compute import choose, tune_process
 
+if TYPE_CHECKING:
+    from largebatch.train.detection import Detection
+
 WARM_STEPS = 2  # in which kernels are compiled and chosen
+
+Batch = Any  # the objective's arguments for one forward pass, as a named tuple
 
 
 def _on_cpu(state: Any) -> Any:
@@ -45,7 +50,7 @@ class Trainer:
         spec = task.spec
         self.spec, self.world, self.pulse = spec, world, pulse
         tune_process(spec, task.placement, world.device)
-        train, val = Split(task.pack, "train", spec.train_images), Split(task.pack, "val", spec.val_images)
+        train = Split(task.pack, "train", spec.train_images)
         self.steps_per_epoch = len(train) // spec.batch
         self.total_steps = self.steps_per_epoch * spec.epochs
         self.steps_done = self._steps_here = 0
@@ -56,11 +61,15 @@ class Trainer:
         self.compute = compute = choose(spec, task.placement, self.traits, world, self.total_steps)
         torch.set_num_threads(compute.threads)
         form = self.traits.form
-        self.objective = Classification(spec, task.pack, len(train.header.classes), form, compute, world.device)
-        if spec.data_set.scored_on_val_classes:
-            labels = torch.tensor(Split(task.pack, "val").labels, device=world.device)
-            self.objective.score_only(labels, len(train.header.classes))
-        self.network = self.objective.network
+        self.objective: Classification | Detection
+        if spec.detects:
+            from largebatch.train import detection  # torchvision takes seconds, which the small networks need not pay
+
+            self.objective = detection.Detection(spec, task.pack, compute, world.device)
+        else:
+            self.objective = Classification(spec, task.pack, len(train.header.classes), form, compute, world.device)
+        self._validate = self.objective.validation(world, pulse)
+        self.network: nn.Module = self.objective.network
         self.statistics = RunningStatistics(self.objective.norm_layers, spec, world.size, may_skip=form.one_group)
         self.optimizer, self.dense_optimizer = self._optimizers()
         self.optimizers = list(filter(None, (self.optimizer, self.dense_optimizer)))
@@ -83,22 +92,8 @@ class Trainer:
         self.passes = passes(spec, world.rank, world.size, compute.micro_batch, task.placement.shares)
         between_updates = spec.parallel_groups * spec.group
         self._rounds = [list(parts) for _, parts in groupby(self.passes, lambda part: part.start // between_updates)]
-        self._training = Loader(
-            Canvases(train, spec.transform),
-            lambda: training_orders(spec, len(train), self.passes, range(self.steps_done, self.total_steps)),
-            world.device,
-            training=True,
-            workers=compute.loader_workers,
-        )
+        self._training = self.objective.training_batches(self.passes, lambda: range(self.steps_done, self.total_steps))
         self._batches: Iterator[Batch] | None = None
-        own_images = split_evenly(range(len(val)), world.size)[world.rank]
-        self._validation = Loader(
-            Canvases(val, spec.transform),
-            lambda: evaluation_orders(own_images, compute.micro_batch),
-            world.device,
-            training=False,
-            workers=compute.loader_workers,
-        )
 
     def _optimizers(self) -> tuple[Optimizer, Optimizer | None]:
         """The second is the dense layers', if they have a batch of their own."""
@@ -129,6 +124,7 @@ class Trainer:
         spec, step = self.spec, self.steps_done + 1
         if spec.noise_every and self.steps_done % spec.noise_every == 0:
             started = time.perf_counter()
+            assert isinstance(self.objective, Classification) and isinstance(self._training, Loader)
             row = probes.noise_row(spec, step, self.objective, self._training.canvases, self.world, self.pulse)
             self.probing_s += time.perf_counter() - started
             self.samples.append(("noise", {"step": step, **row}))
@@ -228,18 +224,9 @@ class Trainer:
         """Each validation image is scored once, by one rank. All ranks must call it."""
         self._combine_statistics()
         self.network.eval()
-        totals = torch.zeros(4, dtype=torch.float64, device=self.world.device)
-        for batch in self._validation:
-            self.pulse.beat()
-            totals += self.objective.score(self.objective.predict(batch.canvases), batch.labels)
+        scores = self._validate()
         self.network.train()
-        count, loss, top1, top5 = self.world.read_sum(totals)
-        return {
-            "val_loss": loss / count,
-            "val_top1_error": 100 * top1 / count,
-            "val_top5_error": 100 * top5 / count,
-            "val_count": round(count),
-        }
+        return scores
 
     def mark_start(self) -> None:
         """Take the present weights as those from which `distance_from_start` measures."""

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from largebatch.data.sources import arrays, cifar, folders, idx, parquet
+from largebatch.data.sources import arrays, cifar, coco, folders, idx, parquet
+from largebatch.data.sources.coco_layout import annotation_files, names_annotations
 from largebatch.data.sources.known import check_classes, check_counts
 from largebatch.data.sources.search import search
-from largebatch.data.sources.source import Hints, Observer, Source, some
-from largebatch.data.sources.tree import Folder, as_folder, file_at, node_at, text_lines
+from largebatch.data.sources.source import Hints, Observer, Source, names_to_skip
+from largebatch.data.sources.tree import Folder, as_folder, node_at
 from largebatch.errors import UserError
 
 SELF_LABELLED = (
@@ -20,11 +21,13 @@ SELF_LABELLED = (
 
 def read_source(path: Path, hints: Hints, observer: Observer) -> Source:
     """List and label the images, or refuse, naming the cause."""
+    if names_annotations(path):
+        raise UserError(f"SOURCE should be the folder that holds the images; name {path.name} with --labels")
     source = _read_layout(as_folder(node_at(path)), hints, observer)
     _check_filled(source, path)
     check_counts(source, hints, observer)
-    if hints.skip:
-        source = _without(source, hints.skip, observer)
+    if hints.skip and not source.annotations:  # whose reader has left them out
+        source = _without(source, hints, observer)
         _check_filled(source, path)
         check_classes(source, hints)
     return source
@@ -36,23 +39,23 @@ def _check_filled(source: Source, path: Path) -> None:
             raise UserError(f"{path} holds no {split} images")
 
 
-def _without(source: Source, listing: Path, observer: Observer) -> Source:
-    """The lines may be pasted from the message on unreadable images, with their reasons."""
-    skipped = {line.partition(": ")[0] for line in text_lines(file_at(listing))}
-    if unknown := skipped.difference(file.name for images in source.splits.values() for _, file in images):
-        raise UserError(f"{listing} names images that the source lacks: {some(unknown)}")
-    observer.note(f"left out the {len(skipped):,} images that {listing} names")
+def _without(source: Source, hints: Hints, observer: Observer) -> Source:
+    skipped = names_to_skip(hints, (file.name for images in source.splits.values() for _, file in images), observer)
     splits = {split: [each for each in kept if each[1].name not in skipped] for split, kept in source.splits.items()}
     return replace(source, splits=splits)
 
 
 def _read_layout(root: Folder, hints: Hints, observer: Observer) -> Source:
+    if (found := annotation_files(root, every_archive=False)) or names_annotations(hints.val):
+        return coco.read(root, found, hints, observer)
     trail = search(root, lambda folder: folders.matches(folder) or any(each(folder) for each, _ in SELF_LABELLED))
     if trail is None and not hints.val:
+        if found := annotation_files(root, every_archive=True):
+            return coco.read(root, found, hints, observer)
         raise UserError(
             f"found no data set in {root.name}. It should hold train/<class>/ and val/<class>/, ImageNet's archives, "
-            "parquet shards, MNIST's or CIFAR's files, or train_features.npy. If it holds the training classes "
-            "themselves, add --val."
+            "parquet shards, MNIST's or CIFAR's files, annotations in COCO's format, or train_features.npy. If it "
+            "holds the training classes themselves, add --val."
         )
     for matches, read in SELF_LABELLED:
         if trail and matches(trail[0]):

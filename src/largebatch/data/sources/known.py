@@ -23,6 +23,8 @@ MARKS = {
 def resembles(source: Source) -> str | None:
     if source.features:
         return None
+    if source.annotations:
+        return "coco" if {"person", "toothbrush", "fire hydrant"} <= set(source.classes) else None
     if all(map(SYNSET.fullmatch, source.classes)):
         return "imagenet"
     marked = next((name for name, marks in MARKS.items() if marks <= set(source.classes)), None)
@@ -31,12 +33,14 @@ def resembles(source: Source) -> str | None:
 
 
 def _uncovered(source: Source, split: str) -> list[str]:
+    if source.annotations:  # COCO's format may list a category that has no objects
+        return []
     found = {label for label, _ in source.splits[split]}
     return [name for label, name in enumerate(source.classes) if label not in found]
 
 
 def check_classes(source: Source, hints: Hints) -> None:
-    if hints.as_is:
+    if hints.as_is or source.annotations:
         return
     if len(source.classes) == 1 and len({file.name.rpartition("/")[0] for _, file in source.splits["train"]}) > 1:
         raise UserError(
@@ -67,6 +71,8 @@ def check_counts(source: Source, hints: Hints, observer: Observer) -> None:
     # A wider set of classes, such as ImageNet-5k, is scored on the whole of the usual validation set.
     scored_on_part = counts[2] > published[2] and counts[1] != published[1]
     chosen_subset = hints.classes and counts[2] != published[2]
+    if name == "coco" and counts[1] > published[1]:
+        difference += ". COCO 2014 needs instances_minival2014.json for the papers' split"
     if scored_on_part if chosen_subset else nearly_all_images or nearly_all_classes:
         raise UserError(f"{difference}. Complete the source, or add --as-is if this is intended.")
     observer.note(f"{difference}, so runs on it are not compared with published values")

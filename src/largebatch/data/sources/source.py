@@ -1,11 +1,12 @@
 """What every layout is read into: one class map, and each split's labelled images."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from largebatch.data.images import Pixels
-from largebatch.data.sources.tree import File
+from largebatch.data.objects import Annotations
+from largebatch.data.sources.tree import File, file_at, text_lines
 from largebatch.errors import UserError
 from largebatch.profile import usable_cores
 
@@ -25,6 +26,7 @@ class Source:
     splits: dict[str, Labelled]
     shape: tuple[int, ...] | None = None  # height, width and channels, if the files are raw pixels
     features: bool = False  # then they are float32 values
+    annotations: Annotations | None = None  # then each label is a row of the split's table
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,17 @@ def threads() -> int:
 
 def some(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+
+
+def names_to_skip(hints: Hints, names: Iterable[str], observer: Observer) -> set[str]:
+    """The lines may be pasted from the message on unreadable images, with their reasons."""
+    if not hints.skip:
+        return set()
+    skipped = {line.partition(": ")[0] for line in text_lines(file_at(hints.skip))}
+    if unknown := skipped.difference(names):
+        raise UserError(f"{hints.skip} names images that the source lacks: {some(unknown)}")
+    observer.note(f"left out the {len(skipped):,} images that {hints.skip} names")
+    return skipped
 
 
 def labelled_pixels(file: File, pixels: Pixels, labels: list[int], classes: int) -> Labelled:
