@@ -292,6 +292,8 @@ def sweep(
     """Have `train` run each round of trials, and return the sweep's table."""
     profile = options.profile()
     request = _run_request(path, options, profile.data)
+    if request.spec.detects or request.spec.timing or request.spec.measure:
+        raise UserError(f"{path}: sweep compares top-1 errors, so it needs a run that trains a classifier")
     given = make_plan([(path.name, request)], profile, options.store, options.wishes)
     if given.obstacles or not (data := given.runs[-1].data):
         raise UserError("\n".join(given.obstacles))

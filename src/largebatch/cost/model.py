@@ -123,7 +123,9 @@ class Model:
         cuda, cores = self.setup.device == "cuda", self.setup.cores_per_rank
         passes = (spec.conservative.updates if spec.conservative else 1) * (3 if spec.adversarial else 1)
         image_s = passes * max(1, footprint.flops) / (UTILISATION * self._peak_flops() if cuda else cores * CORE_FLOPS)
-        decoding_s = (spec.transform.augmentation in ("resized-crop", "fixed-crop")) / (cores * CORE_IMAGES_PER_S)
+        decoding_s = (spec.transform.augmentation in ("resized-crop", "fixed-crop", "flip")) / (
+            cores * CORE_IMAGES_PER_S
+        )
         loading_s = max(0.0, decoding_s - image_s) if cuda else decoding_s
         return Work(footprint, 0.0, image_s, loading_s, least_s=cuda * MIN_GPU_STEP_S)
 

@@ -28,7 +28,7 @@ from largebatch.launch.worker import run_rank
 from largebatch.process import die_with_parent
 from largebatch.task import Task
 
-FROM_TORCHVISION = {*TORCHVISION_MODELS, "resnet-50", "resnet-101", "resnet-152"}
+FROM_TORCHVISION = {*TORCHVISION_MODELS, "resnet-50", "resnet-101", "resnet-152", "mask-rcnn", "mask-rcnn-tiny"}
 
 
 @dataclass

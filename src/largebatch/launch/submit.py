@@ -194,9 +194,11 @@ def _check_models(plan: Plan, guards: Guards) -> tuple[Plan, dict[str, CheckedMo
     models, runs = {}, []
     for planned in plan.runs:
         task, spec = planned.task, planned.task.spec
-        if spec.own_model or not (spec.network or task.settled):
+        if spec.own_model or not (task.settled or (spec.network and not spec.backbone)):
             needs = (spec.group == 1, bool(spec.noise_every or spec.adversarial))
-            key = str((spec.model, spec.arguments, spec.transform, needs, task.pack, task.module_folders))
+            key = str(
+                (spec.model, spec.arguments, spec.backbone, spec.transform, needs, task.pack, task.module_folders)
+            )
             if key not in checked:
                 checked[key] = own_model.check_model(task)
             model = models[task.run.id] = checked[key]

@@ -140,7 +140,9 @@ STEP_TIME_RISE = replace(
 
 
 def _calculated(column: str, label: str, description: str, factor: float = 1.0) -> Metric:
-    return Metric(column, label, description, column, log="calculated", decimals=None, factor=factor)
+    return Metric(
+        column, label, description, column, log="calculated", decimals=0 if factor == 1 else None, factor=factor
+    )
 
 
 ITERATIONS = _calculated("iterations", "iterations", "the run's steps")

@@ -24,8 +24,12 @@ class Logs:
         self._tables: dict[str, Columns] = {}
 
     @cached_property
+    def record(self) -> dict[str, Any]:
+        return self.run.record()  # refuses a later format
+
+    @cached_property
     def data(self) -> DataRecord:
-        return self.run.data()  # refuses a later format
+        return DataRecord(**self.record["data"])
 
     @cached_property
     def result(self) -> dict[str, Any] | None:
@@ -33,7 +37,7 @@ class Logs:
 
     @cached_property
     def setup(self) -> Setup | None:
-        return self.run.setup()
+        return self.run.setup() if "setup" in self.record else None
 
     def _table(self, log: str) -> Columns:
         if log not in self._tables:

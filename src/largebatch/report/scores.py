@@ -11,7 +11,7 @@ from largebatch.papers.published import Published
 from largebatch.papers.table import Cell, Table
 from largebatch.report.reading import Damaged, Logs
 from largebatch.report.timings import Timings, Whereabouts
-from largebatch.spec import RunSpec
+from largebatch.spec import PARENT_FIELDS, RunSpec
 from largebatch.store import DataRecord, Store
 
 SCALE_NOTES = {
@@ -129,13 +129,26 @@ class Scorer:
             sources |= own_sources
             score.runs += [run] if run else []
             score.training_runs += [trained] if trained else []
-            if trained and (trained.result or {}).get("state") == "diverged":
+            if trained and _diverged(trained):
                 score.states.append("diverged")
+            elif run and not run.result and any(_diverged(parent) for parent in self._parents(run)):
+                score.states.append("with a diverged parent")
             elif run is None:
                 score.states.append("superseded" if any(map(self.store.find, spec.superseded_hashes)) else "missing")
             else:
                 score.states.append(_read_into(score, run, spec))
+        if (parent := cell.spec.parent) and parent.data != cell.spec.data:
+            full = all(_is_full(parent.data, each.data) for run in score.runs for each in self._parents(run))
+            score.published = score.published if full else None
         return score
+
+    def _parents(self, run: Logs) -> list[Logs]:
+        parents = (self.store.run(name) for name in map(run.record.get, PARENT_FIELDS) if name)
+        return [self._logs(parent) for parent in parents if (parent.path / "spec.json").exists()]
+
+
+def _diverged(run: Logs) -> bool:
+    return (run.result or {}).get("state") == "diverged"
 
 
 def _to_units(scores: list[Score], timings: Timings, data: Mapping[str, DataRecord | None]) -> None:

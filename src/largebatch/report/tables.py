@@ -49,10 +49,10 @@ def measured_text(score: Score) -> str:
     if decimals is None:
         decimals = max(0, 2 - math.floor(math.log10(abs(value) or 1)))
     if score.mean is None:
-        return f"{value:.{decimals}f} ({score.state})"
+        return f"{value:z.{decimals}f} ({score.state})"
     spread = "" if score.std is None else f" ± {score.std:.{decimals}f}"
     seeds = f"n={len(score.values)}" if score.state == "finished" else score.state
-    return f"{score.mean:.{decimals}f}{spread} ({seeds}){SHARED_MARK * score.shared_cores}"
+    return f"{score.mean:z.{decimals}f}{spread} ({seeds}){SHARED_MARK * score.shared_cores}"
 
 
 def published_text(score: Score) -> str:
