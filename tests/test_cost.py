@@ -57,6 +57,12 @@ def test_timings_from_elsewhere_are_not_fitted(other):
     assert fit(replace(SETUP, **other), [observe(hardware(50), 16, 32)]) == Model.assumed(replace(SETUP, **other))
 
 
+def test_a_timing_that_landed_on_another_device_is_not_fitted():
+    usual = [observe(hardware(50), 1, share) for share in (32, 64)]
+    stray = replace(usual[0], step=StepTime(9, 0, 0), devices=("K80",))
+    assert fit(SETUP, [stray, *usual]) == fit(SETUP, usual)
+
+
 def test_goyals_inputs_by_hand():
     """100 MB, a backward pass of 120 ms, and 50 Gbit/s, on 44 servers."""
     work, placement = Work(FOOTPRINT, 0, 0.180 / 32, 0), placed_on(SETUP, 352)
@@ -117,6 +123,9 @@ def test_a_job_asks_for_its_predicted_time_with_a_margin_and_at_most_the_sites_l
     (run,) = api.status(["goyal-table1"], options)
     ((_, script),) = submit.scripts(grid)
     assert 60 < run.seconds_left < 3600 and f"--time={int(3 * run.seconds_left / 60 + 35)}\n" in script.text
+    grid.runs[0].task.run.path.mkdir(parents=True)
+    grid.runs[0].task.run.metrics_csv.write_text("ranks,images_per_s\n64,1e9\n")  # from a faster cluster
+    assert submit.scripts(grid)[0][1].text == script.text
     lab = replace(options, cluster=ROOT / "jobs" / "clusters" / "lab.toml", only="LB+LR+GBN+RA")
     grid = api.plan(["hoffer-table2"], lab)
     assert all(f"--time={grid.profile.time_limit_minutes}\n" in script.text for _, script in submit.scripts(grid))

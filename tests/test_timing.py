@@ -104,6 +104,20 @@ def test_timings_are_queued_last_on_whole_nodes_and_one_after_another(tmp_path, 
     assert sorted(re.findall(r":\${job(\d)}", everything.read_text().splitlines()[-1])) == ["1", "2", "3"]
 
 
+def test_every_row_of_a_study_is_compiled_or_none_is(tmp_path, cluster_named):
+    cluster_named("north")
+    for name, compiled in (("goyal-figure8", True), ("krizhevsky-table1", False)):
+        runs = api.plan([name], options_for(tmp_path, max_ranks=352)).runs
+        assert {each.task.placement.compile for each in runs if each.setup} == {compiled}
+
+
+def test_status_finds_a_timing_that_was_made_with_other_options(tmp_path, cluster_named):
+    cluster_named("north")
+    fake_timings(options_for(tmp_path, api.Wishes(micro_batch=64)), 0.1, "2020")
+    assert {run.state for run in api.status(["goyal-figure8"], options_for(tmp_path))} == {"finished"}
+    assert {run.state for run in api.status(["goyal-figure8"], options_for(tmp_path, partition="old"))} == {"missing"}
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -149,6 +163,7 @@ def test_real_ranks_send_the_bytes_that_the_model_counts_and_a_slowed_link_takes
 
 def test_predict_measures_once_and_then_rests_on_the_timings(tmp_path):
     run = {"model": "resnet-tiny", "data": "fashion-sample", "batch": 64, "ghost_batch": 4, "epochs": 2}
+    run |= {"adversarial": 0.01}
     path = write_toml(tmp_path / "run.toml", run | {"optimizer": {"lr": 0.1}})
     site = write_toml(tmp_path / "site.toml", {"scheduler": "local", "gpus_per_node": 0, "cpus_per_node": 1})
     arguments = ["predict", path, "--cluster", site, "--results", tmp_path]

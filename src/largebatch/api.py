@@ -118,8 +118,8 @@ def plan_repeat(path: Path, options: Options) -> tuple[Plan, Plan]:
     folder = (path if path.exists() else options.store.run(str(path)).path).resolve()
     if not (folder / "spec.json").exists():
         raise UserError(f"{path} is no run's folder or id")
-    original = plan_run(folder, replace(options, results=folder.parents[1]))
-    if not original.obstacles and original.runs[-1].task.run.id != folder.name:
+    original = with_existing_runs(plan_run(folder, replace(options, results=folder.parents[1])))
+    if not original.obstacles and not folder.name.startswith(original.runs[-1].stem):
         raise UserError(f"{original.runs[-1].task.pack} is not the data of run {folder.name}; pass that with --data")
     folders = (options.store.root / "repeats" / str(number) for number in itertools.count(1))
     fresh = next(each for each in folders if not Store(each).run(folder.name).result())
@@ -134,6 +134,8 @@ def join(path: Path, options: Options, guards: Guards, seat: Seat) -> list[RunSt
         int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) if seat.launch_id else usable_cores() * seat.nodes // seat.ranks
     )
     request = _run_request(path, options, profile.data)
+    if request.spec.timing:
+        raise UserError(f"{path}: a timing starts its own ranks. Run this without srun or torchrun.")
     limit = max(seat.ranks, request.spec.workers or 0)
     site = profile.replace(scheduler="slurm", max_ranks=limit, ranks_per_node=1, cpus_per_node=max(1, given))
     grid = make_plan([(path.name, request)], site, options.store, replace(options.wishes, ranks=seat.ranks))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -28,6 +28,7 @@ class Observation:
     step: StepTime
     all_reduces: Sequence[tuple[float, float]]  # bytes and seconds
     buckets: Sequence[Bucket] = ()
+    devices: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, run: Run) -> Self | None:
@@ -47,7 +48,16 @@ class Observation:
         )
         step = StepTime(*(statistics.median(float(row[name]) for row in rounds) for name in PARTS))
         all_reduces = [(float(row["bytes"]), float(row["seconds"])) for row in read_rows(run.log("allreduce"))]
-        return cls(spec, setup, placement, Footprint(**result["footprint"]), step, all_reduces, result["buckets"])
+        return cls(
+            spec,
+            setup,
+            placement,
+            Footprint(**result["footprint"]),
+            step,
+            all_reduces,
+            result["buckets"],
+            tuple(result["devices"]),
+        )
 
 
 def _solve(
@@ -102,6 +112,8 @@ def _work(observations: list[Observation]) -> Work:
 def fit(setup: Setup, observations: Iterable[Observation]) -> Model:
     """Those from other hardware, or made with other choices, are left out."""
     own = [each for each in observations if each.setup.same_hardware(setup) and each.setup.choices == setup.choices]
+    usual = Counter((each.setup.host, each.devices) for each in own).most_common(1)  # a partition may mix devices
+    own = [each for each in own if (each.setup.host, each.devices) == usual[0][0]]
     model = Model.assumed(setup)
     model = replace(model, inside=_link(model, own, between=False))
     by_kind: dict[Hashable, list[Observation]] = defaultdict(list)
@@ -126,7 +138,3 @@ def fit(setup: Setup, observations: Iterable[Observation]) -> Model:
         return replace(model, overlap=overlap, handling_byte_s=handling_byte_s)
     rest = [value - model.overlap * term[0] for term, value in zip(terms, values, strict=True)]
     return replace(model, handling_byte_s=_solve([term[1:] for term in terms], rest, scales)[0])
-
-
-def fit_runs(setup: Setup, runs: Iterable[Run]) -> Model:
-    return fit(setup, filter(None, map(Observation.of, runs)))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from datetime import datetime
 
-from largebatch.cost.fit import fit_runs
+from largebatch.cost.fit import Observation, fit
 from largebatch.cost.model import Model, kind_of
 from largebatch.cost.traffic import gradient_bytes
 from largebatch.files import read_json
@@ -17,14 +17,13 @@ from largebatch.store import Run, read_rows
 
 CHECKPOINTS_AT_ONCE = 3  # two are kept while a third is written
 RUN_START_S = 60
-MARGINS = {True: 1.5, False: 3.0}  # on a job's time, by whether its speed rests on timings
+MARGIN, UNTIMED_MARGIN = 1.5, 3.0  # on a job's time
 
 
 @dataclass(frozen=True)
 class Speed:
     images_per_s: float
     measured: bool
-    fitted: bool = False  # not measured, but predicted from timings of its kind
 
 
 def _kind(planned: PlannedRun) -> tuple[object, ...]:
@@ -38,7 +37,7 @@ def model_of(plan: Plan) -> Model:
     """Fitted to the timings that the results folder holds from this site."""
     site = setup_of(plan.profile, look_up_host=False).site
     timings = [run for run in plan.store.timings() if (setup := run.setup()) and setup.site == site]
-    return fit_runs(setup_of(plan.profile, plan.choices, look_up_host=bool(timings)), timings)
+    return fit(setup_of(plan.profile, plan.choices, bool(timings)), filter(None, map(Observation.of, timings)))
 
 
 def speeds(plan: Plan, model: Model | None = None) -> dict[str, Speed]:
@@ -55,10 +54,15 @@ def speeds(plan: Plan, model: Model | None = None) -> dict[str, Speed]:
         task = planned.task
         if rate := by_kind.get(_kind(planned)) and own.get(task.run.id, by_kind[_kind(planned)]):
             found[task.run.id] = Speed(rate, True)
-        elif work := model.work(task.spec, planned.footprint):
-            step = model.step(task.spec, task.placement, work)
-            found[task.run.id] = Speed(task.spec.batch / step.total_s, False, kind_of(task.spec) in model.works)
+        elif predicted := _predicted(planned, model):
+            found[task.run.id] = predicted
     return found
+
+
+def _predicted(planned: PlannedRun, model: Model) -> Speed | None:
+    spec = planned.task.spec
+    work = model.work(spec, planned.footprint)
+    return Speed(spec.batch / model.step(spec, planned.task.placement, work).total_s, False) if work else None
 
 
 def seconds_left(planned: PlannedRun, step: int, speed: Speed | None) -> float | None:
@@ -75,15 +79,20 @@ def with_time_limits(plan: Plan, batches: list[Batch]) -> list[Profile]:
 
     A short job starts sooner. One that proves too short resumes, as at any time limit.
     """
-    profile, known = plan.profile, speeds(plan)
+    profile, model = plan.profile, model_of(plan)
+    known = speeds(plan, model)
     planned = {each.task.run.id: each for each in plan.runs}
 
     def seconds(run: Run) -> float:
-        speed = known.get(run.id)
-        left = seconds_left(planned[run.id], run.saved_step(), speed)
-        return (
-            math.inf if left is None or speed is None else RUN_START_S + left * MARGINS[speed.measured or speed.fitted]
+        """A measured speed can only lengthen it, since the folder's runs may come from a faster cluster."""
+        each, step = planned[run.id], run.saved_step()
+        predicted, measured = (
+            seconds_left(each, step, speed) for speed in (_predicted(each, model), known.get(run.id))
         )
+        if predicted is None:
+            return math.inf
+        margin = MARGIN if kind_of(each.task.spec) in model.works else UNTIMED_MARGIN
+        return RUN_START_S + max(margin * predicted, MARGIN * (measured or 0))
 
     def minutes(batch: Batch) -> int:
         if batch.timed and any(task.spec.timing and task.spec.timing.link_mbit for task in batch.tasks):

@@ -56,6 +56,12 @@ class PlannedRun:
     setup: Setup | None = None  # of a timing
 
     @property
+    def stem(self) -> str:
+        """What its id starts with on any data that is not at hand, and in any set-up."""
+        spec, run = self.task.spec, self.task.run
+        return spec.hash if not self.data else run.id.rpartition("-")[0] if self.setup else run.id
+
+    @property
     def steps_per_epoch(self) -> int | None:
         spec = self.task.spec
         published = spec.data_set.counts
@@ -131,7 +137,7 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
                 placement,
                 request.module_folders if spec.own_model else (),
                 tuple(parent.task.run for parent in parents),
-                wishes.stop_after,
+                None if spec.timing else wishes.stop_after,
                 wishes.checkpoint_steps,
                 profile.site,
                 backbone=request.backbone,
@@ -151,7 +157,10 @@ def _placement(spec: RunSpec, profile: Profile, wishes: Wishes) -> Placement:
     parallel = timing.parallel if timing and timing.parallel != "data" else wishes.parallel
     all_reduce = timing.all_reduce if timing and timing.all_reduce != "backend" else wishes.all_reduce
     placement = with_parallelism(place(spec, profile, wishes.ranks, wishes.micro_batch), spec, parallel)
-    return replace(placement, compile=wishes.compile, loader_workers=wishes.loader_workers, all_reduce=all_reduce)
+    compiled = wishes.compile
+    if timing and compiled is None and placement.device == "cuda":
+        compiled = parallel == "data"  # alike on any number of ranks, and split layers cannot be compiled
+    return replace(placement, compile=compiled, loader_workers=wishes.loader_workers, all_reduce=all_reduce)
 
 
 def _data_record(spec: RunSpec, header: Header, parents: list[DataRecord]) -> DataRecord:

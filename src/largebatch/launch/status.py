@@ -13,7 +13,7 @@ from largebatch.launch.batch import PREFIX, lanes_of
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.launch.slurm import Job
 from largebatch.launch.watchdog import log_path
-from largebatch.store import Run, Setup, Store, read_rows
+from largebatch.store import Run, Store, read_rows
 
 State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
@@ -44,17 +44,19 @@ class RunStatus:
         return None if self.seconds_left is None else self.seconds_left * self.ranks / 3600
 
 
-def _belongs(run: Run, setup: Setup | None) -> bool:
-    theirs = run.setup() if setup else None
-    return not (setup and theirs) or setup == (theirs if setup.host else replace(theirs, host=None))
+def _stand_ins(planned: PlannedRun, store: Store) -> list[Run]:
+    setup = planned.setup
+    if planned.data and (not setup or setup.choices or planned.task.run.path.exists()):
+        return []
+    found = [run for run in store.find(planned.task.spec.hash) if run.id.startswith(planned.stem)]
+    return [run for run in found if not (setup and (theirs := run.setup())) or setup.same_hardware(theirs)]
 
 
 def with_existing_runs(plan: Plan) -> Plan:
-    """Where a pack is not at hand, follow the runs that the folder holds for the same spec."""
+    """Follow the folder's runs of the same spec where a pack is not at hand, or a timing had other options."""
     runs = []
     for planned in plan.runs:
-        found = [] if planned.data else plan.store.find(planned.task.spec.hash)
-        found = [run for run in found if _belongs(run, planned.setup)]
+        found = _stand_ins(planned, plan.store)
         runs += [replace(planned, task=replace(planned.task, run=run), data=run.data()) for run in found] or [planned]
     return replace(plan, runs=runs)
 

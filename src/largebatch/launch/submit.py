@@ -231,7 +231,7 @@ def _check_budget(plan: Plan, guards: Guards) -> None:
 def cancel(plan: Plan) -> list[str]:
     """Cancel the jobs that hold this plan's unfinished runs, and return their ids."""
     queued = slurm.jobs_by_run(plan.store)
-    named = tuple(run.task.run.id if run.data else run.task.spec.hash for run in plan.runs)
+    named = tuple(run.stem for run in plan.runs)
     wanted = {run_id for run_id in queued if run_id.startswith(named)}
     unfinished = {run_id for run_id in queued if not plan.store.run(run_id).result()}
     jobs = {job.id: job for run_id in wanted & unfinished for job in queued[run_id]}

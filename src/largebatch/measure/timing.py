@@ -24,7 +24,7 @@ from largebatch.cost.buckets import buckets_of
 from largebatch.cost.model import StepTime
 from largebatch.cost.traffic import gradient_bytes
 from largebatch.data.handover import PREFETCH
-from largebatch.data.loader import Batch
+from largebatch.data.loader import Batch, Loader
 from largebatch.measure.allreduce import time_once
 from largebatch.measure.surface import Stopped
 from largebatch.measures import Timing
@@ -42,10 +42,25 @@ from largebatch.train.trainer import Trainer
 
 ENDLESS = 1 << 40
 MESSAGE_BYTES = (4 << 10, 4 << 20)  # one that shows the latency, and one that shows the bandwidth
+WAVES = 4
 PROBES = 5  # of each size
-RECORDED = ("devices", "nodes", "transport", "number_type", "micro_batch", "shares", "all_reduce", "parallel")
+RECORDED = (
+    "devices",
+    "nodes",
+    "transport",
+    "number_type",
+    "compiled",
+    "micro_batch",
+    "shares",
+    "all_reduce",
+    "parallel",
+)
 
 Rows = list[dict[str, Any]]
+
+
+def _rounded_up(count: float, unit: int) -> int:
+    return math.ceil(count / unit) * unit
 
 
 class Alone(World):
@@ -89,14 +104,23 @@ class Timed(Trainer):
                 before = found.get(module, (0, 0))[1]
                 found[module] = sum(each.nbytes for each in own), before + uses * own[0].numel()
 
-        with nn.modules.module.register_module_forward_hook(record), torch.no_grad():
+        with nn.modules.module.register_module_forward_hook(record):
             self.objective.forward(*self._next_batch())
         return list(found.values())
 
+    @property
+    def loader_workers(self) -> int:
+        return self._training.workers if isinstance(self._training, Loader) else 0
+
+    def whole_waves(self, steps: int, block: int) -> int:
+        """At least `steps`. Workers that cannot keep up deliver in waves, a batch each, so part of one misleads."""
+        least = max(steps, WAVES * self.loader_workers / len(self.passes))
+        return _rounded_up(least, math.lcm(block, self.loader_workers or 1))
+
     def drain_loader(self) -> None:
         """What its workers made while other steps were timed would make a slow loader look fast."""
-        ready = (PREFETCH + 2) * self.compute.loader_workers
-        for _ in range(math.ceil(ready / len(self.passes)) * len(self.passes)):
+        ready = (PREFETCH + 2) * self.loader_workers
+        for _ in range(_rounded_up(ready, len(self.passes))):
             self.pulse.beat()
             self._next_batch()
 
@@ -118,6 +142,8 @@ def _alone(task: Task, together: Timed) -> Timed:
     share = sum(map(len, together.passes))
     dense_batch = spec.dense_batch and share * spec.dense_batch // spec.batch
     own = spec.replace(batch=share, ghost_batch=spec.group, dense_batch=dense_batch, sync=None, timing=None)
+    if spec.precision == "mixed" and compute.autocast_type is None:  # some methods rule out fp16
+        own = own.replace(precision="float32")
     placement = Placement(
         task.placement.device,
         cores_per_rank=task.placement.cores_per_rank,
@@ -153,11 +179,12 @@ def _rounds(task: Task, timing: Timing, together: Timed) -> Rows:
         world.gather(None)
     if timing.link_mbit:
         connections.slow_to(timing.link_mbit)
-    block = getattr(spec.sync, "every", 1)
-    steps, rows = math.ceil(timing.steps / block) * block, []
+    block, rows = getattr(spec.sync, "every", 1), []
+    steps = _rounded_up(timing.steps, block)
+    loading_steps = max(world.gather(together.whole_waves(steps, block)))
     over_tcp = world.device.type == "cpu" or timing.link_mbit
     for number in range(1, timing.rounds + 1):
-        step_s, _ = _time(together, True, steps, world)
+        step_s, _ = _time(together, True, loading_steps, world)
         preloaded_s, sent = _time(together, False, steps, world)
         compute_s = _time(alone, False, steps, world)[0] if alone else preloaded_s
         parts = StepTime(compute_s, preloaded_s - compute_s, step_s - preloaded_s)

@@ -21,7 +21,7 @@ def recipe(scale: Scale) -> RunSpec:
     plain |= {"optimizer": SGD(lr=0.02, weight_decay=1e-4)}
     if scale == "small":
         return RunSpec.parse({"model": "hoffer-f1", "data": "fashion-sample", "batch": 256, "epochs": 6, **plain})
-    return hoffer.networks(scale)["VGG"].replace(batch=512, epochs=100, **plain)
+    return hoffer.networks(scale)["VGG"].replace(batch=512, epochs=100, precision="float32", **plain)
 
 
 def _ways(base: RunSpec, workers: int) -> dict[str, tuple[RunSpec, dict[str, Any]]]:

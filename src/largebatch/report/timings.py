@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from largebatch.cost.fit import fit_runs
+from largebatch.cost.fit import Observation, fit
 from largebatch.cost.model import Model, kind_of, placed_on, totals
+from largebatch.measures import Timing
 from largebatch.papers.metrics import Metric
 from largebatch.placement import Placement
 from largebatch.report.reading import Logs
 from largebatch.spec import RunSpec
 from largebatch.store import DataRecord, Setup
 
+PLACEMENT = ("all_reduce", "parallel", "shares")
 SHARED_MARK = "†"
 
 
@@ -26,6 +28,10 @@ class Whereabouts:
 
 def _devices(run: Logs) -> str:
     return " + ".join((run.result or {}).get("devices", ()))
+
+
+def _placed_alike(one: Timing | None, other: Timing) -> bool:
+    return one is not None and all(getattr(one, name) == getattr(other, name) for name in PLACEMENT)
 
 
 class Timings:
@@ -55,6 +61,7 @@ class Timings:
         rate = f" at {setup.network_gbit:g} Gbit/s" if setup.network_gbit else ""
         parts = [
             f"Timed on {devices}, in {' and '.join(sorted({result['number_type'] for result in results}))}",
+            " and ".join(sorted({"compiled" if result.get("compiled") else "eager" for result in results})),
             f"cores per rank: {setup.cores_per_rank}",
             f"ranks per node: {setup.ranks_per_node}" if between else "",
             f"nodes joined by {' and '.join(between)}{rate}" if between else "one node",
@@ -64,9 +71,13 @@ class Timings:
         return ["; ".join(filter(None, parts)) + ".", *[f"{SHARED_MARK} These ranks shared cores."] * crowded]
 
     @cached_property
+    def _observations(self) -> list[Observation]:
+        return list(filter(None, (Observation.of(logs.run) for logs in self.runs)))
+
+    @cached_property
     def model(self) -> Model | None:
         """Of this table's own timings, so that its logs alone rebuild its predictions."""
-        return fit_runs(self.setup, (logs.run for logs in self.runs)) if self.setup else None
+        return fit(self.setup, self._observations) if self.setup else None
 
     def predict(self, spec: RunSpec, metric: Metric, data: DataRecord | None) -> float | None:
         """A time is predicted only for a kind of run that was timed, and only for what the model describes."""
@@ -79,7 +90,10 @@ class Timings:
             tree = Placement(ranks=timing.ranks, all_reduce="halving-doubling")
             return totals(spec, tree, footprint, steps_per_epoch)[metric.column] if footprint else None
         work = self.model and self.model.works.get(kind_of(spec))
-        if not (self.model and work) or timing.link_mbit or timing.shares or timing.parallel != "data" or spec.sync:
+        if not (self.model and work) or timing.link_mbit or spec.sync:
             return None
-        placement = replace(placed_on(self.model.setup, timing.ranks), all_reduce=timing.all_reduce)
+        like = next((each for each in self._observations if _placed_alike(each.spec.timing, timing)), None)
+        if like is None or like.placement.shares:
+            return None
+        placement = replace(placed_on(self.model.setup, timing.ranks), all_reduce=like.placement.all_reduce)
         return self.model.step(spec, placement, work).columns(spec, timing.ranks, steps_per_epoch).get(metric.column)
