@@ -1,4 +1,4 @@
-"""Ghost BN, its running statistics, keyed dropout and LRN against slow references."""
+"""Ghost BN, its running statistics, keyed dropout, LRN and the crop against slow references."""
 
 import copy
 import itertools
@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from support import make_spec
 from torch import nn
 
-from largebatch.models import ghost
+from largebatch.data.finish import crop_by_pixels, crop_by_rows
+from largebatch.errors import UserError
+from largebatch.models import ghost, opt_in
 from largebatch.models.alexnet import LocalResponseNorm
 from largebatch.models.context import PassContext
 from largebatch.models.dropout import keep_mask, use_keyed_dropout
@@ -58,6 +60,32 @@ def test_bfloat16_keeps_its_type_and_layout_and_gets_float32_statistics(form):
     outputs, statistics = form(inputs, 2, torch.ones(4), torch.zeros(4), 1e-5)
     assert outputs.dtype == torch.bfloat16 and outputs.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(statistics, slow_ghost(inputs.float(), 2, None, None)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("training", [True, False])
+def test_ghost_norm_adds_and_rectifies_as_separate_layers_do(training, dtype):
+    stock, context = nn.BatchNorm2d(3).to(dtype).train(training), PassContext(4)
+    ghost.use_ghost_norm(layer := copy.deepcopy(stock), context)
+    context.begin(torch.arange(8))
+    inputs, shortcut, upstream = (torch.randn(8, 3, 5, 6, dtype=dtype, requires_grad=True) for _ in range(3))
+    ours = ghost.rectified(layer, inputs.mT, shortcut.mT).mT  # in neither of the usual layouts
+    theirs = (torch.cat([stock(group) for group in inputs.chunk(2)]) + shortcut).relu()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each, [inputs, shortcut], upstream) for each in (ours, theirs)))
+
+
+def test_a_misspelt_opt_in_is_refused(monkeypatch):
+    monkeypatch.setenv(opt_in.VARIABLE, "triton, cuda-graph")
+    with pytest.raises(UserError, match="did you mean 'cuda-graphs'"):
+        ghost.use_ghost_norm(nn.BatchNorm1d(3), PassContext(4))
+
+
+@given(st.integers(1, 5), st.integers(0, 3), st.sampled_from([1, 3]), st.sampled_from([torch.uint8, torch.float32]))
+def test_the_cpus_crop_is_the_gpus(count, spare, channels, dtype):
+    images = torch.randint(256, (count, 4 + spare, 4 + spare, channels)).to(dtype)
+    shifts = torch.cat([torch.randint(spare + 1, (count, 2)), torch.randint(2, (count, 1))], 1)
+    assert torch.equal(crop_by_rows(images, shifts, 4), crop_by_pixels(images, shifts, 4))
 
 
 @given(

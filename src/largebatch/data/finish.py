@@ -43,29 +43,55 @@ class Finish(nn.Module):
             return canvases.view(torch.float32).to(self.mean.dtype).permute(0, 3, 1, 2)
         if shifts is not None and self.padding:
             canvases = nn.functional.pad(canvases, (0, 0, *[self.padding] * 4), value=self.fill)
-        images = (canvases.to(self.mean.dtype) - self.mean) * self.inverse_std
-        if shifts is None or self.augmentation == "none":
-            start = (images.shape[1] - self.size) // 2
-            images = images[:, start : start + self.size, start : start + self.size]
-        elif self.augmentation == "affine":
-            images = _shift_and_turn(images, shifts)
-        elif images.shape[1] == self.size:
-            images = torch.where(shifts[:, 2, None, None, None] == 1, images.flip(2), images)
+        if self.mean.dim() > 1:  # a mean image is taken from the whole canvas
+            images = self._cut(self._normalised(canvases), shifts)
         else:
-            offsets = torch.arange(self.size, device=images.device)
-            rows = shifts[:, 0, None] + offsets
-            columns = shifts[:, 1, None] + torch.where(shifts[:, 2, None] == 1, offsets.flip(0), offsets)
-            samples = torch.arange(len(images), device=images.device)
-            images = images[samples[:, None, None], rows[:, :, None], columns[:, None, :]]
+            images = self._normalised(self._cut(canvases, shifts))
         images = images.expand(-1, -1, -1, self.channels).contiguous().permute(0, 3, 1, 2)
         return images if self.channels_last else images.clone(memory_format=torch.contiguous_format)
 
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        """Whole rows of the constants, since broadcasting over three channels is several times slower."""
+        row = (pixels.shape[2], max(pixels.shape[3], self.mean.shape[-1], len(self.inverse_std)))
+        mean = self.mean if self.mean.dim() > 1 else self.mean.expand(row).contiguous()
+        images = pixels.expand(-1, -1, *row).to(mean.dtype, memory_format=torch.contiguous_format)
+        return images.sub_(mean).mul_(self.inverse_std.expand(row).contiguous())
 
-def _shift_and_turn(images: Tensor, shifts: Tensor) -> Tensor:
+    def _cut(self, images: Tensor, shifts: Tensor | None) -> Tensor:
+        if shifts is None or self.augmentation == "none":
+            start = (images.shape[1] - self.size) // 2
+            return images[:, start : start + self.size, start : start + self.size]
+        if self.augmentation == "affine":
+            return _shift_and_turn(images, shifts, self.mean.dtype)
+        if images.is_cpu and not torch.compiler.is_compiling():
+            return crop_by_rows(images, shifts, self.size)
+        return crop_by_pixels(images, shifts, self.size)
+
+
+def crop_by_pixels(images: Tensor, shifts: Tensor, size: int) -> Tensor:
+    """Crop and flip, as one gather that never waits for the device."""
+    offsets = torch.arange(size, device=images.device)
+    rows = shifts[:, 0, None] + offsets
+    columns = shifts[:, 1, None] + torch.where(shifts[:, 2, None] == 1, offsets.flip(0), offsets)
+    samples = torch.arange(len(images), device=images.device)
+    return images[samples[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def crop_by_rows(images: Tensor, shifts: Tensor, size: int) -> Tensor:
+    """The same for a CPU, which copies a row in the time that it takes to gather a few values."""
+    count, height, width, channels = images.shape
+    rows = (torch.arange(count) * height + shifts[:, 0])[:, None] + torch.arange(size)
+    from_each_pixel = images.flatten().unfold(0, size * channels, channels)
+    crops = from_each_pixel.index_select(0, (rows * width + shifts[:, 1, None]).flatten()).view(count, size, size, -1)
+    flipped = shifts[:, 2].nonzero()[:, 0]
+    return crops.index_copy_(0, flipped, crops.index_select(0, flipped).flip(2))
+
+
+def _shift_and_turn(images: Tensor, shifts: Tensor, exact: torch.dtype) -> Tensor:
     """As Keras's ImageDataGenerator: the nearest pixel, with the edge repeated."""
     side = images.shape[1]
-    down, right, _, turn = (shifts.to(images.dtype) * (2 / (AFFINE_LEVELS - 1)) - 1)[:, :, None, None].unbind(1)
-    offsets = torch.arange(side, dtype=images.dtype, device=images.device) - (side - 1) / 2
+    down, right, _, turn = (shifts.to(exact) * (2 / (AFFINE_LEVELS - 1)) - 1)[:, :, None, None].unbind(1)
+    offsets = torch.arange(side, dtype=exact, device=images.device) - (side - 1) / 2
     y = offsets[:, None] + down * (AFFINE_SHIFT * side)
     x = torch.where(shifts[:, 2, None, None] == 1, -offsets, offsets) + right * (AFFINE_SHIFT * side)
     cos, sin = (turn * AFFINE_TURN).cos(), (turn * AFFINE_TURN).sin()

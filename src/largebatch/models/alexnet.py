@@ -5,6 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
+from largebatch.models.convolution import Convolution
 from largebatch.models.dense import as_in_early_torch, dense_head
 from largebatch.models.resnet import pool_to
 
@@ -53,7 +54,7 @@ def alexnet(num_classes: int, dropout: float, bn_position: str | None = None, ou
         if bn_position == "input" and number > 1:
             layers[f"bn{number}"] = nn.BatchNorm2d(inputs, eps=1e-4, affine=False)
         bias = biases[number - 1]
-        convolution = nn.Conv2d(inputs, filters, kernel, stride, padding, groups=groups, bias=bias is not None)
+        convolution = Convolution(inputs, filters, kernel, stride, padding, groups=groups, bias=bias is not None)
         layers[f"conv{number}"] = _filled(convolution, 0.01, bias)
         if bn_position == "output":
             layers[f"bn{number}"] = nn.BatchNorm2d(filters, eps=1e-4)
@@ -79,10 +80,10 @@ def tiny_alexnet(num_classes: int, channels: int, image_size: int, norm: str, dr
     """Two convolutions and two dense layers, with LRN or BN between the convolutions."""
     return nn.Sequential(
         OrderedDict(
-            conv1=_filled(nn.Conv2d(channels, 16, 4, 4), 0.1, 0.1),
+            conv1=_filled(Convolution(channels, 16, 4, 4), 0.1, 0.1),
             relu1=nn.ReLU(True),
             norm1=LocalResponseNorm() if norm == "lrn" else nn.BatchNorm2d(16, eps=1e-4, affine=False),
-            conv2=_filled(nn.Conv2d(16, 32, 3, padding=1), 0.05, 0.1),
+            conv2=_filled(Convolution(16, 32, 3, padding=1), 0.05, 0.1),
             relu2=nn.ReLU(True),
             fit=pool_to(7, image_size // 4),
             pool2=nn.MaxPool2d(3, 2),
@@ -98,11 +99,11 @@ def tiny_alexnet(num_classes: int, channels: int, image_size: int, norm: str, dr
 def one_tower_alexnet(num_classes: int) -> nn.Module:
     """The filters of arXiv 1404.5997. All else is as in cuda-convnet2's layers-imagenet-1gpu.cfg."""
     return nn.Sequential(
-        *(_filled(nn.Conv2d(3, 64, 11, 4, 2), 0.01, 0), LocalResponseNorm(2), nn.MaxPool2d(3, 2), nn.ReLU(True)),
-        *(_filled(nn.Conv2d(64, 192, 5, 1, 2), 0.01, 1), nn.ReLU(True), LocalResponseNorm(2), nn.MaxPool2d(3, 2)),
-        *(_filled(nn.Conv2d(192, 384, 3, 1, 1), 0.03, 0), nn.ReLU(True)),
-        *(_filled(nn.Conv2d(384, 384, 3, 1, 1), 0.03, 1), nn.ReLU(True)),
-        *(_filled(nn.Conv2d(384, 256, 3, 1, 1), 0.03, 1), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.Flatten()),
+        *(_filled(Convolution(3, 64, 11, 4, 2), 0.01, 0), LocalResponseNorm(2), nn.MaxPool2d(3, 2), nn.ReLU(True)),
+        *(_filled(Convolution(64, 192, 5, 1, 2), 0.01, 1), nn.ReLU(True), LocalResponseNorm(2), nn.MaxPool2d(3, 2)),
+        *(_filled(Convolution(192, 384, 3, 1, 1), 0.03, 0), nn.ReLU(True)),
+        *(_filled(Convolution(384, 384, 3, 1, 1), 0.03, 1), nn.ReLU(True)),
+        *(_filled(Convolution(384, 256, 3, 1, 1), 0.03, 1), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.Flatten()),
         *(_filled(nn.Linear(256 * 6 * 6, 4096), 0.01, 1), nn.ReLU(True), nn.Dropout(0.5)),
         *(_filled(nn.Linear(4096, 4096), 0.01, 1), nn.ReLU(True), nn.Dropout(0.5)),
         _filled(nn.Linear(4096, num_classes), 0.01, -7),  # each logistic output starts near 1 / 1000
@@ -112,11 +113,11 @@ def one_tower_alexnet(num_classes: int) -> nn.Module:
 def hoffer_alexnet(num_classes: int) -> nn.Module:
     """With BN in every hidden layer, in the order of Hoffer's code."""
     layers = nn.Sequential(
-        *(nn.Conv2d(3, 64, 11, 4, 2, bias=False), nn.MaxPool2d(3, 2), nn.BatchNorm2d(64), nn.ReLU(True)),
-        *(nn.Conv2d(64, 192, 5, 1, 2, bias=False), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.BatchNorm2d(192)),
-        *(nn.Conv2d(192, 384, 3, 1, 1, bias=False), nn.ReLU(True), nn.BatchNorm2d(384)),
-        *(nn.Conv2d(384, 256, 3, 1, 1, bias=False), nn.ReLU(True), nn.BatchNorm2d(256)),
-        *(nn.Conv2d(256, 256, 3, 1, 1, bias=False), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.BatchNorm2d(256)),
+        *(Convolution(3, 64, 11, 4, 2, bias=False), nn.MaxPool2d(3, 2), nn.BatchNorm2d(64), nn.ReLU(True)),
+        *(Convolution(64, 192, 5, 1, 2, bias=False), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.BatchNorm2d(192)),
+        *(Convolution(192, 384, 3, 1, 1, bias=False), nn.ReLU(True), nn.BatchNorm2d(384)),
+        *(Convolution(384, 256, 3, 1, 1, bias=False), nn.ReLU(True), nn.BatchNorm2d(256)),
+        *(Convolution(256, 256, 3, 1, 1, bias=False), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.BatchNorm2d(256)),
         nn.Flatten(),
         *dense_head(256 * 6 * 6, (4096, 4096), num_classes, bias=False),
     )
@@ -137,7 +138,7 @@ def two_tower_alexnet(num_classes: int, dropout: float) -> nn.Module:
         layers: list[nn.Module] = []
         for number in numbers:
             inputs, filters, kernel, stride, padding, groups = CONVOLUTIONS[number]
-            convolution = nn.Conv2d(inputs // groups, filters // 2, kernel, stride, padding)
+            convolution = Convolution(inputs // groups, filters // 2, kernel, stride, padding)
             layers += [_filled(convolution, 0.01, 0.0 if number in (1, 3) else 0.1), nn.ReLU(True)]
             layers += [LocalResponseNorm()] * (number <= 2) + [nn.MaxPool2d(3, 2, ceil_mode=True)] * (number in POOLED)
         return nn.Sequential(*layers)

@@ -2,7 +2,9 @@
 
 from torch import Tensor, nn
 
+from largebatch.models.convolution import Convolution
 from largebatch.models.dense import as_in_early_torch, as_in_keras, dense_head
+from largebatch.models.resnet import residual
 
 DEEP_STACKS = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # filters, convolutions
 
@@ -11,7 +13,7 @@ def keskar_shallow(num_classes: int, channels: int) -> nn.Module:
     """Keskar's C1 and C3."""
     layers: list[nn.Module] = []
     for inputs in (channels, 64):
-        layers += [nn.Conv2d(inputs, 64, 5, padding=2), nn.BatchNorm2d(64), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+        layers += [Convolution(inputs, 64, 5, padding=2), nn.BatchNorm2d(64), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
     return as_in_keras(nn.Sequential(*layers, nn.Flatten(), *dense_head(64 * 8 * 8, (384, 192), num_classes)))
 
 
@@ -19,7 +21,7 @@ def hoffer_shallow(num_classes: int, channels: int) -> nn.Module:
     """Hoffer's C1 and C3, which pool before BN, without padding."""
     layers: list[nn.Module] = []
     for inputs in (channels, 64):
-        convolution = nn.Conv2d(inputs, 64, 5, padding=2, bias=False)
+        convolution = Convolution(inputs, 64, 5, padding=2, bias=False)
         layers += [convolution, nn.MaxPool2d(3, 2), nn.BatchNorm2d(64), nn.ReLU(True)]
     return as_in_early_torch(
         nn.Sequential(*layers, nn.Flatten(), *dense_head(64 * 7 * 7, (384, 192), num_classes, bias=False))
@@ -31,14 +33,14 @@ def vgg(num_classes: int, channels: int) -> nn.Module:
     layers: list[nn.Module] = []
     for stack, (filters, count) in enumerate(DEEP_STACKS):
         for number in range(1, count + 1):
-            layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU(True)]
+            layers += [Convolution(channels, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU(True)]
             layers.append(nn.MaxPool2d(2) if number == count else nn.Dropout(0.4 if stack else 0.3))
             channels = filters
     return as_in_keras(nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.5), *dense_head(512, (512,), num_classes)))
 
 
 def _normalised(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    convolution = Convolution(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out")
     return [convolution, nn.BatchNorm2d(outputs)]
 
@@ -53,8 +55,7 @@ class _Block(nn.Module):
         self.shortcut = nn.Sequential(*(_normalised(inputs, outputs, 1, stride) if stride > 1 else []))
 
     def forward(self, features: Tensor) -> Tensor:
-        total: Tensor = self.residual(features) + self.shortcut(features)
-        return total.relu_()
+        return residual(self.residual, features, self.shortcut(features))
 
 
 def cifar_resnet(num_classes: int, channels: int, blocks: int, width: int) -> nn.Module:

@@ -1,8 +1,11 @@
 """Ghost batch normalisation (Hoffer et al. 2017, Algorithm 1): each group has its own statistics.
 
-The three forms below are the same function. Each returns the output and, as groups x 2 x channels, every
-group's mean and unbiased variance. `RunningStatistics` folds those into the layers' buffers.
+The three forms below and `ghost_triton` are the same function. Each returns the output and, as groups x 2 x channels,
+every group's mean and unbiased variance. `RunningStatistics` folds those into the layers' buffers.
 """
+
+import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +13,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from largebatch.models.context import PassContext, mix_in
+from largebatch.models.opt_in import TRITON, opted_in
 
 Normalised = tuple[Tensor, Tensor]
 STOCK_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -56,26 +60,53 @@ def by_chunks(inputs: Tensor, groups: int, weight: Tensor | None, bias: Tensor |
     return torch.cat(outputs) if groups > 1 else outputs[0], statistics
 
 
+def _finished(outputs: Tensor, shortcut: Tensor | None, relu: bool) -> Tensor:
+    outputs = outputs if shortcut is None else outputs.add_(shortcut)
+    return outputs.relu_() if relu else outputs
+
+
 class Ghost(_BatchNorm):
     context: PassContext
     layer: int
+    kernels: dict[str, Callable[..., Normalised]]  # by device type: forms that also add and rectify
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, shortcut: Tensor | None = None, relu: bool = False) -> Tensor:
         if not self.training:
             untracked = self.running_mean is None
-            return functional.batch_norm(
+            outputs = functional.batch_norm(
                 input, self.running_mean, self.running_var, self.weight, self.bias, untracked, 0.0, self.eps
             )
+            return _finished(outputs, shortcut, relu)
         assert self.context.keys is not None
         groups = len(self.context.keys) // self.context.group
-        if torch.compiler.is_compiling():
-            normalise = by_formula
+        if kernel := self.kernels.get(input.device.type):
+            outputs, statistics = kernel(input, groups, self.weight, self.bias, self.eps, shortcut, relu)
         else:
-            normalise = by_folding if input.is_cuda and groups > 1 else by_chunks
-        outputs, statistics = normalise(input, groups, self.weight, self.bias, self.eps)
+            if torch.compiler.is_compiling():
+                normalise = by_formula
+            else:
+                normalise = by_folding if input.is_cuda and groups > 1 else by_chunks
+            outputs, statistics = normalise(input, groups, self.weight, self.bias, self.eps)
+            outputs = _finished(outputs, shortcut, relu)
         if self.running_mean is not None:
             self.context.statistics.append((self.layer, statistics))
         return outputs
+
+
+def rectified(norm: nn.Module, inputs: Tensor, shortcut: Tensor | None = None) -> Tensor:
+    """relu(norm(inputs) + shortcut), in one call where `norm` can fuse them."""
+    outputs: Tensor = (
+        norm(inputs, shortcut, True) if isinstance(norm, Ghost) else _finished(norm(inputs), shortcut, True)
+    )
+    return outputs
+
+
+def _kernels() -> dict[str, Callable[..., Normalised]]:
+    if TRITON not in opted_in():
+        return {}
+    from largebatch.models.ghost_triton import by_triton  # torch's CPU builds come without Triton
+
+    return {"cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda": by_triton}
 
 
 def _watch(module: _BatchNorm, context: PassContext, layer: int) -> None:
@@ -95,7 +126,7 @@ def use_ghost_norm(model: nn.Module, context: PassContext) -> list[tuple[_BatchN
     for layer, (module, _) in enumerate(layers):
         if any(type(module).forward is stock.forward for stock in STOCK_LAYERS):
             mix_in(module, Ghost)
-            vars(module).update(context=context, layer=layer)
+            vars(module).update(context=context, layer=layer, kernels=_kernels())
         else:
             _watch(module, context, layer)
     return layers

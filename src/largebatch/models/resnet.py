@@ -4,6 +4,33 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from largebatch.models.context import mix_in
+from largebatch.models.convolution import Convolution
+from largebatch.models.ghost import rectified
+
+
+class Fused(nn.Module):
+    """The forward of torchvision's Bottleneck, with each ReLU and the add handed to the BN before them."""
+
+    conv1: nn.Module
+    conv2: nn.Module
+    conv3: nn.Module
+    bn1: nn.Module
+    bn2: nn.Module
+    bn3: nn.Module
+    downsample: nn.Module | None
+
+    def forward(self, features: Tensor) -> Tensor:
+        narrow = rectified(self.bn2, self.conv2(rectified(self.bn1, self.conv1(features))))
+        shortcut = features if self.downsample is None else self.downsample(features)
+        return rectified(self.bn3, self.conv3(narrow), shortcut)
+
+
+def residual(layers: nn.Sequential, features: Tensor, shortcut: Tensor) -> Tensor:
+    """A basic block, whose `layers` are a convolution, BN, ReLU, a convolution and BN."""
+    first, first_norm, _, second, second_norm = layers
+    return rectified(second_norm, second(rectified(first_norm, first(features))), shortcut)
+
 
 def resnet(depth: int, num_classes: int, stride: str, zero_gamma: bool, flavor: str) -> nn.Module:
     """`flavor` is "goyal" (arXiv 1706.02677, section 5.1) or "caffe" (NVCaffe's resnet50, used for LARS)."""
@@ -26,6 +53,13 @@ def resnet(depth: int, num_classes: int, stride: str, zero_gamma: bool, flavor: 
         for module in model.modules():
             if isinstance(module, nn.Conv2d | nn.Linear):
                 nn.init.kaiming_normal_(module.weight, mode="fan_in")  # Caffe's "msra" filler
+    for module in model.modules():
+        if isinstance(module, models.resnet.Bottleneck):
+            mix_in(module, Fused)
+        elif isinstance(module, nn.Conv2d):
+            module.__class__ = Convolution
+    # The same function, in which ReLU sees a quarter of the pixels.
+    model.relu, model.maxpool = nn.Identity(), nn.Sequential(model.maxpool, nn.ReLU())
     assert isinstance(model, nn.Module)
     return model
 
@@ -39,13 +73,13 @@ class TinyResNet(nn.Module):
 
     def __init__(self, num_classes: int, channels: int, image_size: int, width: int, zero_gamma: bool) -> None:
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(channels, width, 4, 4, bias=False), nn.BatchNorm2d(width), nn.ReLU(True))
+        self.stem = nn.Sequential(Convolution(channels, width, 4, 4, bias=False), nn.BatchNorm2d(width), nn.ReLU(True))
         last_norm = nn.BatchNorm2d(width)
         self.block = nn.Sequential(
-            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            Convolution(width, width, 3, padding=1, bias=False),
             nn.BatchNorm2d(width),
             nn.ReLU(True),
-            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            Convolution(width, width, 3, padding=1, bias=False),
             last_norm,
         )
         self.pool = pool_to(7, image_size // 4)
@@ -59,6 +93,6 @@ class TinyResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.stem(images)
-        features = (features + self.block(features)).relu_()
+        features = residual(self.block, features, features)
         logits: Tensor = self.fc(self.pool(features).movedim(1, -1).flatten(1))  # no copy in channels-last
         return logits
