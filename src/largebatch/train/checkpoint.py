@@ -1,10 +1,12 @@
 """Checkpoints: written whole or not at all, the last two kept, and checked before they are trusted."""
 
+import copy
 import hashlib
 import shutil
 import time
 import warnings
 import zipfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,49 @@ def save(run: Run, state: dict[str, Any]) -> None:
         old.unlink()
 
 
+def on_cpu(state: Any) -> Any:
+    """A copy that training leaves alone, and that needs no GPU to be unpickled."""
+    if isinstance(state, dict):
+        copied = copy.copy(state)  # a state dict has attributes too
+        copied.update((name, on_cpu(value)) for name, value in state.items())
+        return copied
+    if isinstance(state, list):
+        return list(map(on_cpu, state))
+    return state.to("cpu", copy=True) if isinstance(state, torch.Tensor) else state
+
+
+class Writer:
+    """Saves while training goes on, one checkpoint at a time."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._due = next_due(0)
+        self._writing: Future[float] | None = None
+
+    def is_due(self) -> bool:
+        """It raises if the last one failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return not self._writing and time.monotonic() > self._due
+
+    def start(self, state: dict[str, Any]) -> None:
+        self.wait()
+        started, snapshot = time.monotonic(), on_cpu(state)
+
+        def write() -> float:
+            save(self.run, snapshot)
+            return next_due(time.monotonic() - started)
+
+        thread = ThreadPoolExecutor(1)
+        self._writing = thread.submit(write)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            self._due = writing.result()
+
+
 def use_scratch(run: Run, scratch: Path) -> None:
     """Keep the run's checkpoints under `scratch` until it ends."""
     if not run.scratch_link.is_dir():
@@ -48,8 +93,8 @@ def keep_only_newest(run: Run) -> None:
     if checkpoints := run.checkpoints():
         kept = run.path / checkpoints[-1].name
         if checkpoints[-1] != kept:
-            with checkpoints[-1].open("rb") as source, atomic_write(kept) as copy:
-                shutil.copyfileobj(source, copy)
+            with checkpoints[-1].open("rb") as source, atomic_write(kept) as target:
+                shutil.copyfileobj(source, target)
         for path in set(checkpoints) - {kept}:
             path.unlink()
     if run.scratch_link.is_symlink():

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from largebatch.data.images import canvas_side
+from largebatch.models.opt_in import CUDA_GRAPHS, opted_in
 from largebatch.models.probe import Traits
 from largebatch.placement import Placement, check_group_fits, deal
 from largebatch.process import keep_freed_memory
@@ -32,6 +33,7 @@ class Compute:
     compile: bool
     loader_workers: int
     threads: int
+    graphed: bool = False
 
     @property
     def number_type(self) -> torch.dtype:
@@ -85,7 +87,15 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, world: World, st
     threads = (
         1 if cuda else min(placement.cores_per_rank, 1 + micro_batch * footprint.activations // THREAD_ACTIVATIONS)
     )
-    return Compute(weight_type, autocast, micro_batch, compiled, workers, threads)
+    one_pass = micro_batch == spec.batch and not world.connected
+    graphed = CUDA_GRAPHS in opted_in() and cuda and one_pass and autocast != torch.float16 and _passes_are_alike(spec)
+    return Compute(weight_type, autocast, micro_batch, compiled, workers, threads, graphed)
+
+
+def _passes_are_alike(spec: RunSpec) -> bool:
+    """Whether one recording can stand for them all. An outside model may decide things in Python."""
+    unusual = spec.detects or spec.adversarial or spec.conservative or spec.dense_rates or spec.sync
+    return bool(spec.network) and not unusual
 
 
 def _memory(device: torch.device) -> int:

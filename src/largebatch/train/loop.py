@@ -12,11 +12,11 @@ from largebatch.pulse import Phase, Pulse
 from largebatch.store import read_rows
 from largebatch.sync.world import World
 from largebatch.task import Task
-from largebatch.train import checkpoint
+from largebatch.train import checkpoint, compile_cache
 from largebatch.train.attempt import Attempt
 from largebatch.train.logs import SAMPLE_COLUMNS, STEP_COLUMNS, CsvLog, logs_step
 from largebatch.train.reports import Report, Reports
-from largebatch.train.trainer import Trainer
+from largebatch.train.trainer import WARM_STEPS, Trainer
 
 Outcome = Literal["finished", "diverged", "paused", "stopped"]
 
@@ -40,11 +40,12 @@ def train(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any] | No
     loop = Loop(task, Trainer(task, world, pulse), launch or {})
     try:
         outcome = loop.run()
+        pulse.beat(Phase.STARTING)
+        loop.checkpoints.wait()
     except Exception:
         with suppress(OSError):  # the disk may be the cause
             loop.attempt.end("failed")
         raise
-    pulse.beat(Phase.STARTING)
     loop.attempt.end(outcome)
     if world.leader and outcome in ("finished", "diverged"):
         loop.write_result(outcome)
@@ -71,12 +72,14 @@ class Loop:
                 if kept[name]
             }
         self.flush_due = time.monotonic()
-        self.checkpoint_due = checkpoint.next_due(0)
+        self.checkpoints = checkpoint.Writer(task.run)
 
     def _resume(self) -> None:
         run = self.task.run
         if self.leader and self.task.site.checkpoint_folder:
             checkpoint.use_scratch(run, self.task.site.checkpoint_folder)
+        if self.trainer.compute.compile:
+            compile_cache.restore(run)
         self.trainer.objective.load_start(self.task)
         self.trainer.mark_start()
         path = self.trainer.world.gather(checkpoint.newest_whole(run) if self.leader else None)[0]
@@ -88,6 +91,7 @@ class Loop:
     def run(self) -> Outcome:
         trainer, reports = self.trainer, Reports(self.trainer.world)
         last_step = min(trainer.total_steps, self.task.stop_after or trainer.total_steps)
+        warm_step = trainer.steps_done + WARM_STEPS
         while trainer.steps_done < last_step:
             started, waited = time.perf_counter() - trainer.probing_s, trainer.data_wait_s
             step = trainer.steps_done + 1
@@ -95,10 +99,12 @@ class Loop:
             save = step == last_step or step % (self.task.checkpoint_steps or math.inf) == 0
             meets = save or trainer.must_meet()
             totals = trainer.step(meets)
+            if step == warm_step and self.leader and trainer.compute.compile:
+                compile_cache.keep(self.task.run)
             for name, row in trainer.samples if self.leader else ():
                 self.sample_logs[name].add(row)
             trainer.samples.clear()
-            save_due = self.leader and time.monotonic() > self.checkpoint_due
+            save_due = self.leader and self.checkpoints.is_due()
             reports.send(step, totals, trainer.pulse.stop_requested, save_due, hold=not meets)
             received = reports.receive(everything=epoch_ends or save or trainer.combiner.period > 1) if meets else []
             self.epoch.train_s += time.perf_counter() - trainer.probing_s - started
@@ -107,7 +113,7 @@ class Loop:
                 return "diverged"
             stop = any(report.stop for report in received)
             if save or stop or any(report.save for report in received):
-                self._save()
+                self._save(in_background=not (save or stop))
             if stop and step < last_step:
                 return "stopped"
         return "finished" if trainer.steps_done == trainer.total_steps else "paused"
@@ -156,21 +162,22 @@ class Loop:
             log.flush(durable)
         self.flush_due = time.monotonic() + FLUSH_S
 
-    def _save(self) -> None:
-        started = time.monotonic()
+    def _save(self, in_background: bool) -> None:
         self.trainer.pulse.beat(Phase.STARTING)
         state = self.trainer.state_dict() | {"epoch_totals": asdict(self.epoch)}
         if self.leader and self.trainer.weights_are_finite():  # else the last good checkpoint stays
             self._flush(durable=True)  # a checkpoint must never be ahead of the logs
-            checkpoint.save(self.task.run, state)
+            self.checkpoints.start(state)
             self.attempt.still_running()
+        if not in_background:
+            self.checkpoints.wait()
         self.trainer.world.gather(None)  # the others wait here, where the watchdog allows for a slow disk
-        self.checkpoint_due = checkpoint.next_due(time.monotonic() - started)
 
     def write_result(self, state: str) -> None:
         run = self.task.run
         self._flush(durable=True)
         checkpoint.keep_only_newest(run)
+        compile_cache.path_of(run).unlink(missing_ok=True)
         epochs = read_rows(run.metrics_csv)
         result = {"state": state, "steps": self.last_reported, "epochs": len(epochs)}
         if state == "finished":

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +28,10 @@ from largebatch.sync.combiner import Turn
 from largebatch.sync.world import World
 from largebatch.task import Task
 from largebatch.train import probes
+from largebatch.train.checkpoint import on_cpu
 from largebatch.train.classification import Classification
 from largebatch.train.compute import choose, tune_process
+from largebatch.train.graphs import GraphedPass
 
 if TYPE_CHECKING:
     from largebatch.train.detection import Detection
@@ -36,13 +39,6 @@ if TYPE_CHECKING:
 WARM_STEPS = 2  # in which kernels are compiled and chosen
 
 Batch = Any  # the objective's arguments for one forward pass, as a named tuple
-
-
-def _on_cpu(state: Any) -> Any:
-    """A pickled tensor is restored on its own GPU, which the receiving rank may not have."""
-    if isinstance(state, dict):
-        return {name: _on_cpu(value) for name, value in state.items()}
-    return list(map(_on_cpu, state)) if isinstance(state, list) else state.cpu() if isinstance(state, Tensor) else state
 
 
 class Trainer:
@@ -94,6 +90,7 @@ class Trainer:
         self._rounds = [list(parts) for _, parts in groupby(self.passes, lambda part: part.start // between_updates)]
         self._training = self.objective.training_batches(self.passes, lambda: range(self.steps_done, self.total_steps))
         self._batches: Iterator[Batch] | None = None
+        self._graph = GraphedPass(self.network.parameters()) if compute.graphed else None
 
     def _optimizers(self) -> tuple[Optimizer, Optimizer | None]:
         """The second is the dense layers', if they have a batch of their own."""
@@ -151,25 +148,32 @@ class Trainer:
 
     def _accumulate(self, parts: list[range], batches: Iterator[Batch], totals: Tensor | None) -> None:
         """Add the gradient of these passes on all ranks. Without `totals`, logs and BN buffers leave them out."""
+        for part in parts:
+            self.pulse.beat(Phase.STARTING if self._steps_here < WARM_STEPS else Phase.STEPPING)
+            work, batch = partial(self._pass, part, part == parts[-1], totals is not None), next(batches)
+            loss, errors = self._graph(work, batch) if self._graph else work(batch)
+            if totals is not None:
+                totals[0] += loss
+                totals[1] += errors
+
+    def _pass(self, part: range, last: bool, counts: bool, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Forward and backward. The ranks combine their gradients in the `last` pass, and BN's buffers take in one
+        that `counts`."""
         spec = self.spec
         # DDP averages over ranks, and the loss is the mean over the global batch (Goyal et al., remark 3).
         weight: Tensor | float = self.world.size / spec.batch
         if self.loss_scale:
             weight = weight * self.loss_scale.scale
-        for part in parts:
-            self.pulse.beat(Phase.STARTING if self._steps_here < WARM_STEPS else Phase.STEPPING)
-            batch = next(batches)
-            if self.traits.form.one_group:
-                seed_generators(self._group_seed(part.start))
-            with self._parallel.no_sync() if self._parallel and part != parts[-1] else nullcontext():
-                loss, errors = (self._parallel or self.objective)(*batch)
-                statistics = list(self.objective.context.statistics)  # a layer may run again in the backward pass
-                (loss * weight).backward()
-            if totals is not None:
-                groups = range(part.start // spec.group, part.stop // spec.group)
-                self.statistics.absorb(statistics, groups, self.steps_done, part == self.passes[0])
-                totals[0] += loss.detach()
-                totals[1] += errors
+        if self.traits.form.one_group:
+            seed_generators(self._group_seed(part.start))
+        with self._parallel.no_sync() if self._parallel and not last else nullcontext():
+            loss, errors = (self._parallel or self.objective)(*batch)
+            statistics = list(self.objective.context.statistics)  # a layer may run again in the backward pass
+            (loss * weight).backward()
+        if counts:
+            groups = range(part.start // spec.group, part.stop // spec.group)
+            self.statistics.absorb(statistics, groups, self.steps_done, part == self.passes[0])
+        return loss.detach(), errors
 
     def _update(self, totals: Tensor | None, adjust: Callable[[], None] = lambda: None, meets: bool = True) -> None:
         """`adjust` may change the true gradient. Without `totals`, the logs leave the update out."""
@@ -249,7 +253,7 @@ class Trainer:
             "model": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "dense_optimizer": self.dense_optimizer and self.dense_optimizer.state_dict(),
-            "workers": self.world.collect(_on_cpu(self.combiner.own_state())) if goes_on else None,
+            "workers": self.world.collect(on_cpu(self.combiner.own_state())) if goes_on else None,
             "loss_scale": self.loss_scale.state if self.loss_scale else None,
         }
 
