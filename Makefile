@@ -54,11 +54,11 @@ lint: install-dev ## ruff and mypy
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-bench: install ## time training against torchvision loops [DATA=folder of class folders of JPEGs]
-	$(PYTHON) benchmarks/training.py $${LB_DATA:+--images "$$LB_DATA"}
+bench: install ## time training against torchvision loops [ONLY=one row] [DATA=folder of JPEGs]
+	$(PYTHON) benchmarks/training.py $${LB_ONLY:+"$$LB_ONLY"} $${LB_DATA:+--images "$$LB_DATA"}
 
 # It uses python3 as it is if that has what the check needs, so it also works with no network.
-gpu-check: ## the CUDA and NCCL tests and the benchmark, on one GPU in under ten minutes
+gpu-check: ## test and time CUDA, NCCL and the opt-in paths, on one GPU in under ten minutes
 	@python=python3; python3 -c 'import pyarrow, pydantic, pytest, torchvision, typer' 2>/dev/null || \
 		{ $(MAKE) --no-print-directory install-dev && python=$(PYTHON); } && \
 	export PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}" && \

@@ -1,4 +1,4 @@
-"""The correctness tests on CUDA and NCCL, then the training benchmark, within ten minutes on one GPU."""
+"""The tests of CUDA, NCCL and the opt-in paths, then their speed, within ten minutes on one GPU."""
 
 import argparse
 import re
@@ -8,21 +8,34 @@ import time
 from pathlib import Path
 
 import torch
-from training import benchmark, summary
+from race import Rules
+from training import OURS, machine, measure, ours_failed
 
 from largebatch.files import write_json
 
+# A process for each, since a faulty kernel spoils all that follow it.
+TESTS = {"default paths": "test_cuda.py", "triton": "test_triton.py", "cuda-graphs": "test_graphs.py"}
 TESTS_LIMIT_S = 200
-TOTAL_LIMIT_S = 530  # leaves a minute for making the images
+ROW_LIMITS_S = {"cifar-128": 380, "resnet-50": 570}  # from the start. `make bench` has every peer, and no limit.
 
 
-def run_tests() -> str:
-    tests = Path(__file__).parents[1] / "tests" / "test_cuda.py"
-    try:
-        done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-rs", "-m", "gpu", tests], timeout=TESTS_LIMIT_S)
-    except subprocess.TimeoutExpired:
-        return "timed out"
-    return "failed" if done.returncode else "passed"
+def run_tests(deadline: float) -> dict[str, str]:
+    pytest = [sys.executable, "-m", "pytest", "-q", "-rs", "-m", "gpu"]
+    started = {
+        name: subprocess.Popen([*pytest, Path(__file__).parents[1] / "tests" / file]) for name, file in TESTS.items()
+    }
+    outcomes = {}
+    for name, process in started.items():
+        try:
+            outcomes[name] = "failed" if process.wait(max(0, deadline - time.monotonic())) else "passed"
+        except subprocess.TimeoutExpired:
+            process.kill()
+            outcomes[name] = "timed out"
+    return outcomes
+
+
+def wanted(contender: str) -> bool:
+    return contender.startswith(OURS) or contender in ("plain loop", "tuned loop, accumulating, graphed")
 
 
 if __name__ == "__main__":
@@ -32,11 +45,15 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none here")
-    started = time.monotonic()
-    tests = run_tests()
-    figures = benchmark(arguments.images, TOTAL_LIMIT_S - (time.monotonic() - started))
-    figures |= {"tests": tests, "cuda": torch.version.cuda, "nccl": str(torch.cuda.nccl.version())}
+    start = time.monotonic()
+    tests = run_tests(start + TESTS_LIMIT_S)
+    rows = {
+        row: measure(row, arguments.images, Rules(2, 2.0, deadline=start + limit_s), wanted)
+        for row, limit_s in ROW_LIMITS_S.items()
+    }
     path = arguments.output / f"{re.sub(r'[^a-z0-9]+', '-', torch.cuda.get_device_name().lower())}.json"
-    write_json(path, figures)
-    print(f"{summary(figures)}\nTests: {tests}. Wrote {path}")
-    sys.exit(tests != "passed" or not figures["images_per_s"]["largebatch"])
+    write_json(
+        path, machine() | rows | {"tests": tests, "cuda": torch.version.cuda, "nccl": str(torch.cuda.nccl.version())}
+    )
+    print(f"Tests: {', '.join(f'{name} {outcome}' for name, outcome in tests.items())}. Wrote {path}")
+    sys.exit(set(tests.values()) != {"passed"} or any(map(ours_failed, rows.values())))

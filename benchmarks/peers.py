@@ -1,4 +1,4 @@
-"""The stock ways to run a benchmark's experiment with torchvision, by accumulating over BN groups."""
+"""The stock ways to run an experiment with torchvision: accumulating over BN groups, or looping BN over chunks."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,67 +6,104 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from stock import stock_network, stock_optimizer, update
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
-from torchvision import datasets, models, transforms
+from torch.utils.data import DataLoader, Dataset
+from torchvision import datasets, transforms
 
 from largebatch.catalogue import IMAGENET_MEAN, IMAGENET_STD
+from largebatch.data.pack import Split
 from largebatch.spec import RunSpec
 
 
 @dataclass(frozen=True)
 class Tuning:
     workers: int
-    channels_last: bool = False
-    fused: bool = False
+    tuned: bool = False  # channels-last, fused SGD, and bytes that the device normalises, as in timm's loader
     compile: str | None = None  # torch.compile's mode
+    chunked_pass: int | None = None  # the images in a pass, if BN loops over its groups
 
 
-def stock_step(
-    spec: RunSpec, folder: Path, device: torch.device, autocast: torch.dtype | None, tuning: Tuning
-) -> Callable[[], object]:
+class Decoded(Dataset):
+    """Images that are stored as pixels, as in torchvision's CIFAR10 or Caffe's LMDB."""
+
+    def __init__(self, pack: Path, transform: Callable) -> None:
+        self.split, self.transform = Split(pack, "train"), transform
+        self.classes = self.split.header.classes
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(self.split.image(index)), int(self.split.labels[index])
+
+
+def _images(spec: RunSpec, source: Path, as_bytes: bool) -> Dataset:
+    """Channel means stand in for Caffe's mean image, which would cost a peer more."""
+    size, random_size = spec.transform.image_size, spec.transform.augmentation == "resized-crop"
+    crop = (
+        transforms.RandomResizedCrop(size)
+        if random_size
+        else transforms.RandomCrop(size, spec.transform.padding or None)
+    )
+    to_floats = [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
+    steps = [crop, transforms.RandomHorizontalFlip(), *([transforms.PILToTensor()] if as_bytes else to_floats)]
+    return (datasets.ImageFolder if random_size else Decoded)(source, transforms.Compose(steps))
+
+
+class Peer:
     """Untuned, it is the loop of torchvision's references/classification/train.py, less its metrics."""
-    cuda = device.type == "cuda"
-    torch.backends.cudnn.benchmark = True
-    pipeline = transforms.Compose(
-        [
-            transforms.RandomResizedCrop(spec.transform.image_size),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
-        ]
-    )
-    images = datasets.ImageFolder(folder, pipeline)
-    loader = DataLoader(
-        images,
-        spec.group,
-        shuffle=True,
-        drop_last=True,
-        num_workers=tuning.workers,
-        pin_memory=cuda,
-        persistent_workers=tuning.workers > 0,
-    )
-    batches: Iterator[tuple[Tensor, Tensor]] = itertools.chain.from_iterable(itertools.repeat(loader))
-    layout = torch.channels_last if tuning.channels_last else torch.contiguous_format
-    network = models.resnet50(num_classes=len(images.classes), zero_init_residual=True).to(device, memory_format=layout)
-    settings = {"lr": spec.optimizer.lr, "momentum": 0.9, "nesterov": True, "weight_decay": spec.optimizer.weight_decay}
-    optimizer = torch.optim.SGD(network.parameters(), **settings, fused=tuning.fused or None)
-    scaler = torch.amp.GradScaler(device.type, enabled=autocast == torch.float16)
-    forward = torch.compile(network, mode=tuning.compile) if tuning.compile else network
-    graphed = tuning.compile == "reduce-overhead"
-    for parameter in network.parameters() if graphed else ():
-        parameter.grad = torch.zeros_like(parameter)  # a replay would overwrite gradients that the graph owns
 
-    def step() -> None:
-        optimizer.zero_grad(set_to_none=not graphed)
-        for inputs, labels in itertools.islice(batches, spec.groups):
-            if graphed:
-                torch.compiler.cudagraph_mark_step_begin()
-            inputs = inputs.to(device, non_blocking=True, memory_format=layout)
-            with torch.autocast(device.type, autocast, enabled=autocast is not None):
-                loss = nn.functional.cross_entropy(forward(inputs), labels.to(device, non_blocking=True))
-            scaler.scale(loss / spec.groups).backward()
-        scaler.step(optimizer)
-        scaler.update()
+    def __init__(
+        self, spec: RunSpec, source: Path, device: torch.device, autocast: torch.dtype | None, tuning: Tuning
+    ) -> None:
+        torch.backends.cudnn.benchmark = True
+        self.spec, self.device, self.autocast, self.tuning = spec, device, autocast, tuning
+        self.loads, size = True, tuning.chunked_pass or spec.group
+        images = _images(spec, source, tuning.tuned)
+        workers = {"persistent_workers": True, "multiprocessing_context": "fork"} if tuning.workers else {}
+        loader = DataLoader(
+            images, size, True, drop_last=True, num_workers=tuning.workers, pin_memory=device.type == "cuda", **workers
+        )
+        self.passes, self.prefetched = spec.batch // size, tuning.workers * (loader.prefetch_factor or 0)
+        self.layout = torch.channels_last if tuning.tuned else torch.contiguous_format
+        self.mean, self.std = (
+            255 * torch.tensor(each, device=device)[:, None, None] for each in (IMAGENET_MEAN, IMAGENET_STD)
+        )
+        self.batches = itertools.starmap(self._on_device, itertools.chain.from_iterable(itertools.repeat(loader)))
+        self.at_hand: Iterator[tuple[Tensor, Tensor]] | None = None
 
-    return step
+        network = stock_network(spec, len(images.classes), size > spec.group).to(device, memory_format=self.layout)
+        self.optimizer = stock_optimizer(spec, network, fused=tuning.tuned)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=autocast == torch.float16)
+        self.forward = torch.compile(network, mode=tuning.compile) if tuning.compile else network
+        self.graphed = tuning.compile == "reduce-overhead"
+        self.keeps_gradients = self.graphed and self.passes > 1  # a replay would overwrite those that the graph owns
+        for parameter in network.parameters() if self.keeps_gradients else ():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def _on_device(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = inputs.to(self.device, non_blocking=True).contiguous(memory_format=self.layout)
+        if self.tuning.tuned:
+            inputs = inputs.float().sub_(self.mean).div_(self.std)
+        return inputs, labels.to(self.device, non_blocking=True)
+
+    def _summed_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        if self.graphed:
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+            return nn.functional.cross_entropy(self.forward(inputs), labels, reduction="sum")
+
+    def drain_loader(self) -> None:
+        for _ in range(self.prefetched):
+            next(self.batches)
+
+    def take(self, steps: int) -> None:
+        if not self.loads and not self.at_hand:
+            self.at_hand = itertools.repeat(next(self.batches))
+        for _ in range(steps):
+            self.optimizer.zero_grad(set_to_none=not self.keeps_gradients)
+            passes = itertools.islice(self.batches if self.loads else self.at_hand, self.passes)
+            update(self.spec, self.optimizer, self.scaler, self._summed_loss, passes)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()

@@ -1,175 +1,160 @@
-"""ResNet-50 at 224 px with BN over 32, from JPEG files: largebatch against torchvision loops, in one run.
+"""Training speed: largebatch against the stock ways to run the same experiment, side by side in one run.
 
-Every contender has the same precision, batch, BN group and transforms, and a process of its own. After all have
-warmed up, they take turns at timed rounds of whole steps while the others are frozen. The median round counts.
+In a race, every contender has the same precision, batch, BN group and transforms. The median round counts.
 """
 
 import argparse
-import multiprocessing
-import os
 import platform
-import signal
 import statistics
+import sys
 import tempfile
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection, wait
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torchvision
-from peers import Tuning, stock_step
-from photos import class_folders
+from experiments import EXPERIMENTS, Data, Experiment, device, make_data, our_task, our_trainer, sized
+from overheads import overheads
+from peers import Peer, Tuning
+from race import SOURCES, Contender, Rules, race
+from small_table import small_table
 
-from largebatch.data.prepare import prepare
 from largebatch.files import write_json
-from largebatch.papers import goyal
-from largebatch.placement import Placement
-from largebatch.process import CPU_ENVIRONMENT, die_with_parent
+from largebatch.models import opt_in
+from largebatch.process import CPU_ENVIRONMENT
 from largebatch.profile import usable_cores
-from largebatch.pulse import Pulse
-from largebatch.recipe import Schedule
-from largebatch.spec import RunSpec
-from largebatch.store import Run
-from largebatch.sync.world import World
-from largebatch.task import Task
 from largebatch.train.attempt import device_name
 from largebatch.train.compute import autocast_type
-from largebatch.train.trainer import Trainer
 
 OURS = "largebatch"
-WARM_UP_SHARE = 0.65  # of the time limit
+ROWS = [*EXPERIMENTS, "table", "overheads"]
+GPU_ROWS = ("alexnet", "cifar-128", "cifar-4096")
 
 
-@dataclass(frozen=True)
-class Setting:
-    spec: RunSpec
-    device: torch.device
-    autocast: torch.dtype | None
-    folder: Path
-    steps_per_round: int
+def _autocast(experiment: Experiment) -> torch.dtype | None:
+    cuda = device().type == "cuda"
+    return autocast_type(experiment.spec.precision, torch.cuda.get_device_capability() if cuda else None)
 
 
-def contenders(cuda: bool) -> dict[str, Tuning | None]:
-    """Each loop runs in several ways, and its best counts."""
-    cores = usable_cores()
-    tuned = Tuning(cores - 1 if cuda else 0, channels_last=True, fused=True)
-    loops = {
-        "plain loop, loader workers": Tuning(min(16, cores) if cuda else 1),
-        "tuned loop, eager": tuned,
-        "tuned loop, compiled": replace(tuned, compile="reduce-overhead" if cuda else "default"),
+def contenders(experiment: Experiment, data: Data, folder: Path) -> dict[str, Contender]:
+    spec, cores = experiment.spec, usable_cores()
+
+    def ours(*paths: str) -> Contender:
+        environment = {opt_in.VARIABLE: ",".join(paths)} | (CPU_ENVIRONMENT if device().type == "cpu" else {})
+        return Contender(partial(our_trainer, our_task(spec, data.pack, folder / "run")), environment)
+
+    def peer(tuning: Tuning) -> Contender:
+        return Contender(partial(Peer, spec, data.for_peers, device(), _autocast(experiment), tuning))
+
+    if device().type == "cuda":
+        opted = [(opt_in.TRITON,)] + [(opt_in.CUDA_GRAPHS,), opt_in.PATHS] * (spec.batch <= experiment.chunked_pass)
+        found = {OURS: ours()} | {f"{OURS} with {' and '.join(paths)}": ours(*paths) for paths in opted}
+        found["plain loop"] = peer(Tuning(min(16, cores)))
+        tuned, modes = Tuning(cores - 1, True), {"eager": None, "compiled": "default", "graphed": "reduce-overhead"}
+    else:
+        tuned, modes = Tuning(0, True), {"eager": None, "compiled": "default"}
+        found = {OURS: ours(), "plain loop, no worker": peer(Tuning(0)), "plain loop, one worker": peer(Tuning(1))}
+        found["tuned loop, our heap"] = replace(peer(tuned), environment=CPU_ENVIRONMENT, keeps_freed_memory=True)
+    forms = {"accumulating": None} | ({"chunked": experiment.chunked_pass} if spec.groups > 1 else {})
+    for form, chunked_pass in forms.items():
+        for name, mode in modes.items():
+            found[f"tuned loop, {form}, {name}"] = peer(replace(tuned, compile=mode, chunked_pass=chunked_pass))
+    return found
+
+
+def _ratios(medians: dict[str, float], source: str) -> list[str]:
+    """Against the best plain loop and the best tuned one."""
+    best = {
+        kind: max(rates)
+        for kind in ("plain", "tuned")
+        if (rates := [rate for name, rate in medians.items() if name.startswith(kind)])
     }
-    return {OURS: None} | loops | ({} if cuda else {"plain loop, no workers": Tuning(0)})
+    return [
+        f"  {source}: {name} is "
+        + " and ".join(f"{rate / peer:.2f}x the best {kind} loop" for kind, peer in best.items())
+        for name, rate in medians.items()
+        if name.startswith(OURS) and best
+    ]
 
 
-def our_step(setting: Setting) -> Callable[[], object]:
-    """With the choices that the product makes for a run as long as Goyal's."""
-    placement = Placement("cuda" if setting.device.type == "cuda" else "cpu", cores_per_rank=usable_cores())
-    task = Task(setting.spec, Run(setting.folder / "run"), setting.folder / "pack", placement)
-    return Trainer(task, World(device=setting.device), Pulse()).step
+def raced(
+    experiment: Experiment, photos: Path | None, folder: Path, rules: Rules, wanted: Callable[[str], bool]
+) -> dict[str, Any]:
+    spec, data = experiment.spec, make_data(experiment, photos, folder)
+    entered = {name: each for name, each in contenders(experiment, data, folder).items() if wanted(name)}
+    rates = {
+        name: {source: [spec.batch * rate for rate in rounds] for source, rounds in by_source.items()}
+        for name, by_source in race(entered, rules, in_turns=device().type == "cpu").items()
+    }
+    number_type = str(_autocast(experiment) or torch.float32).removeprefix("torch.")
+    lines = [f"{experiment.title}: batch {spec.batch}, BN over {spec.group}, {number_type}; {data.description}"]
+    for name, by_source in rates.items():
+        cells = [
+            f"{source} {statistics.median(each):,.2f} images/s ({min(each):,.2f} to {max(each):,.2f})"
+            if each
+            else f"{source} not measured"
+            for source, each in by_source.items()
+        ]
+        lines.append(f"  {name:40}{', '.join(cells)}")
+    for source in rules.sources:
+        lines += _ratios(
+            {name: statistics.median(each[source]) for name, each in rates.items() if each[source]}, source
+        )
+    return {"lines": lines, "images_per_s": rates}
 
 
-def serve(setting: Setting, tuning: Tuning | None, connection: Connection, parent: int) -> None:
-    """Time a number of steps whenever asked to."""
-    die_with_parent(parent)
-    os.setpgrp()
-    folder = setting.folder / "train"
-    step = stock_step(setting.spec, folder, setting.device, setting.autocast, tuning) if tuning else our_step(setting)
-    while steps := connection.recv():
-        started = time.perf_counter()
-        for _ in range(steps):
-            step()
-        if setting.device.type == "cuda":
-            torch.cuda.synchronize()
-        connection.send(time.perf_counter() - started)
-
-
-def race(setting: Setting, rounds: int, limit_s: float) -> dict[str, list[float]]:
-    """Images per second in each round that ends within `limit_s`. A contender that fails has none."""
-    context, players = multiprocessing.get_context("spawn"), {}
-    rates: dict[str, list[float]] = {}
-    started = time.monotonic()
-    try:
-        for name, tuning in contenders(setting.device.type == "cuda").items():
-            ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(setting, tuning, theirs, os.getpid()))
-            with patch.dict(os.environ, CPU_ENVIRONMENT if name == OURS and setting.device.type == "cpu" else {}):
-                process.start()  # as the launcher starts it
-            theirs.close()
-            ours.send(2)
-            players[name], rates[name] = (process, ours), []
-        deadline, ready = started + WARM_UP_SHARE * limit_s, []
-        for name, (process, connection) in players.items():
-            with suppress(EOFError, ConnectionError, ProcessLookupError):
-                if wait([connection], max(0, deadline - time.monotonic())):
-                    connection.recv()
-                    ready.append(name)
-                os.killpg(process.pid, signal.SIGSTOP)  # its loader would work ahead during the others' turns
-        for name in ready * rounds:
-            process, connection = players[name]
-            with suppress(EOFError, ConnectionError, ProcessLookupError):
-                os.killpg(process.pid, signal.SIGCONT)
-                connection.send(setting.steps_per_round)
-                if not wait([connection], max(0, started + limit_s - time.monotonic())):
-                    break
-                rates[name].append(setting.steps_per_round * setting.spec.batch / connection.recv())
-                os.killpg(process.pid, signal.SIGSTOP)
-    finally:
-        for process, _ in players.values():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-    return rates
-
-
-def benchmark(images: Path | None, limit_s: float = 3600) -> dict[str, Any]:
-    cuda = torch.cuda.is_available()
-    device = torch.device("cuda", 0) if cuda else torch.device("cpu")
-    batch, rounds, steps = (
-        (8192 if torch.cuda.get_device_capability(device) >= (8, 0) else 1024, 3, 3) if cuda else (64, 3, 1)
-    )
-    spec = goyal.recipe("paper").replace(
-        batch=batch, epochs=100_000, interpolation="bilinear", optimizer={"lr": 0.01}, schedule=Schedule()
-    )
-    autocast = autocast_type(spec.precision, torch.cuda.get_device_capability(device) if cuda else None)
+def measure(
+    row: str, photos: Path | None, rules: Rules, wanted: Callable[[str], bool], tiny: bool = False
+) -> dict[str, Any]:
+    """Prints the row's `lines`, and returns them with its figures."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        data = class_folders(images, folder, max(2 * batch, 1024))
-        prepare(folder, folder / "pack")
-        rates = race(Setting(spec, device, autocast, folder, steps), rounds, limit_s)
-    return {
-        "experiment": f"ResNet-50, 224 px, batch {batch}, BN over {spec.group}, {autocast or torch.float32}",
-        "data": data,
-        "hardware": f"{device_name(device)}, {usable_cores()} cores",
-        "versions": f"Python {platform.python_version()}, torch {torch.__version__}, "
-        f"torchvision {torchvision.__version__}",
-        "images_per_s": rates,
-    }
+        if row == "table":
+            figures = small_table(Path(name), tiny)
+        elif row == "overheads":
+            figures = overheads(photos, Path(name), rules, tiny)
+        elif row in GPU_ROWS and device().type == "cpu" and not tiny:
+            figures = {"lines": [f"{row}: not measured, since it needs a GPU"]}
+        else:
+            figures = raced(sized(EXPERIMENTS[row], tiny), photos, Path(name), rules, wanted)
+    print("\n".join(figures["lines"]), flush=True)
+    return figures
 
 
-def summary(figures: dict[str, Any]) -> str:
-    lines = [figures[key] for key in ("experiment", "data", "hardware", "versions")]
-    medians = {name: statistics.median(rates) for name, rates in figures["images_per_s"].items() if rates}
-    for name, rates in figures["images_per_s"].items():
-        speed = f"{medians[name]:9.2f} images/s ({min(rates):.2f} to {max(rates):.2f})" if rates else "not measured"
-        lines.append(f"  {name:28}{speed}")
-    for peer in ("plain", "tuned"):
-        best = max((rate for name, rate in medians.items() if name.startswith(peer)), default=None)
-        if best and OURS in medians:
-            lines.append(f"{OURS} is {medians[OURS] / best:.2f}x the best {peer} loop")
-    return "\n".join(lines)
+def machine() -> dict[str, str]:
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}, torchvision {torchvision.__version__}"
+    return {"hardware": f"{device_name(device())}, {usable_cores()} cores", "versions": versions}
+
+
+def ours_failed(figures: dict[str, Any]) -> bool:
+    return not all(figures.get("images_per_s", {}).get(OURS, {}).values())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"by default, all of: {', '.join(ROWS)}")
     parser.add_argument("--images", type=Path, help="a folder with JPEGs below it; by default, synthetic ones")
+    parser.add_argument("--only", action="append", metavar="TEXT", help="race only the peers whose name has this")
+    parser.add_argument("--source", choices=SOURCES, help="by default, both")
+    parser.add_argument("--rounds", type=int, default=Rules.rounds)
+    parser.add_argument("--tiny", action="store_true", help="try the rows' code at sizes whose figures mean nothing")
     parser.add_argument("--json", type=Path, help="also write the figures there")
-    arguments = parser.parse_args()
-    measured = benchmark(arguments.images)
-    print(summary(measured))
-    if arguments.json:
-        write_json(arguments.json, measured)
+    given = parser.parse_args()
+    if strange := set(given.rows) - set(ROWS):
+        parser.error(f"no row is named {min(strange)}; choose from {', '.join(ROWS)}")
+    if given.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    rules = Rules(given.rounds, 0.1 if given.tiny else Rules.round_s, (given.source,) if given.source else SOURCES)
+    if device().type == "cpu":  # it has no kernels to tune or graphs to record
+        rules = replace(rules, warm_up_steps=1)
+
+    def wanted(name: str) -> bool:
+        return name == OURS or any(text in name for text in given.only or [""])
+
+    print("; ".join(machine().values()), flush=True)
+    measured = {row: measure(row, given.images, rules, wanted, given.tiny) for row in given.rows or ROWS}
+    if given.json:
+        write_json(given.json, machine() | measured)
+    sys.exit(any(map(ours_failed, measured.values())))
