@@ -14,7 +14,7 @@ from largebatch.data import cocotools
 from largebatch.data.images import MAX_PIXELS
 from largebatch.data.objects import Object
 from largebatch.data.sources.source import some
-from largebatch.data.sources.tree import File
+from largebatch.data.sources.tree import File, parsing
 from largebatch.errors import UserError
 from largebatch.settings import describe
 
@@ -91,10 +91,10 @@ def read_contents(file: File) -> Contents:
 
     def compact(values: dict[str, Any]) -> object:
         """Called as each JSON object ends, so that the polygons never all exist as lists."""
-        return _annotation(file, values) if "image_id" in values else values
+        return _annotation(file, values) if "image_id" in values and "category_id" in values else values
 
     try:
-        whole = json.loads(file.load(), object_hook=compact)
+        whole = json.loads(_loaded(file), object_hook=compact)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file.name} is not valid JSON; is it cut short? ({error})") from None
     for section in SECTIONS:
@@ -110,6 +110,11 @@ def read_contents(file: File) -> Contents:
     used = {each.category_id for annotations in by_image.values() for each in annotations}
     _check_ids(file, "category", [category.id for category in categories], used)
     return Contents(file, images, {category.id: category.name for category in categories}, dict(by_image))
+
+
+def _loaded(file: File) -> bytes:
+    with parsing(file, "an annotation file"):
+        return file.load()
 
 
 def _annotation(file: File, values: Any) -> Annotation:
