@@ -130,7 +130,8 @@ def resnet_weights():
     state = resnet50().state_dict()
     for name, values in state.items():
         if values.dim() == 1:
-            values.uniform_(*(0.1, 0.3) if "bn3.weight" in name else (0.7, 1.3) if name[-3:] in "var ght" else (0, 0.1))
+            values.uniform_(*(0.7, 1.3) if name.endswith(("running_var", "weight")) else (0, 0.1))
+            values *= 0.2 if name.endswith("bn3.weight") else 1
     return state
 
 

@@ -128,7 +128,7 @@ NETWORKS = {
         MaskRCNNArgs, 44_347_000, 900, 2_300_000, range(32, 4097), backbones=("resnet-50", "resnet50"), image_size=800
     ),
     "mask-rcnn-tiny": Network(
-        TinyMaskRCNNArgs, 90_000, 40, 10_000, range(32, 4097), backbones=("resnet-tiny",), image_size=64
+        TinyMaskRCNNArgs, 135_000, 40, 19_000, range(32, 4097), backbones=("resnet-tiny",), image_size=64
     ),
 }
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -52,7 +51,7 @@ def build_detector(spec: RunSpec, classes: int, masks: bool) -> Any:
     heads.mask_predictor.register_forward_hook(_in_weight_type)
     if not masks:
         heads.mask_roi_pool = heads.mask_head = heads.mask_predictor = None
-    return network.to(memory_format=torch.channels_last).train()
+    return network.train()
 
 
 def _in_weight_type(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> object:

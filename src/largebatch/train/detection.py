@@ -49,7 +49,9 @@ class Detection(nn.Module):
         self.network = build_detector(spec, len(header.classes), self.masks)
         self.context = PassContext(spec.group)
         self.norm_layers: list[Any] = []  # BN is frozen
-        self.to(device, compute.weight_type)
+        # Channels-last suits tensor cores. On a CPU it makes this network's step a fifth slower than the stock one.
+        self.layout = torch.channels_last if compute.autocast_type else torch.contiguous_format
+        self.network.to(device, compute.weight_type, memory_format=self.layout)
 
     def load_start(self, task: Task) -> None:
         spec = self.spec
@@ -114,7 +116,7 @@ class Detection(nn.Module):
         images, targets = network.transform(colours, targets)
         # A cached cast of the proposal head's weights, which is first made without a gradient, would never get one.
         with torch.autocast(self.device.type, low, enabled=low is not None, cache_enabled=False):
-            features = network.backbone(images.tensors.contiguous(memory_format=torch.channels_last))
+            features = network.backbone(images.tensors.contiguous(memory_format=self.layout))
             proposals, proposal_losses = network.rpn(images, features, targets)
             found, losses = network.roi_heads(features, proposals, images.image_sizes, targets)
         return found, losses | proposal_losses, images.image_sizes

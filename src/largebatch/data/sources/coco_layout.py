@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 from largebatch.data.sources.coco_json import MAX_BYTES
@@ -120,7 +120,7 @@ def image_finder(root: Folder, hints: Hints, file: File, split: str, names: list
         tops = [*beside, root]
         best = max((max(_walk(top, every_archive), key=merit) for top in tops), key=lambda folder: merit(folder)[0])
         if merit(best)[0] or not names:
-            return lambda name: _find(best, name)
+            return partial(_find, best)
     raise UserError(f"{root.name} holds none of the images that {file.name} lists, such as {names[0]}")
 
 
