@@ -2,9 +2,12 @@
 
 import csv
 
+import pytest
 from coco_support import DETECTOR
 from site_support import Grid
 from support import run_file, write_toml
+
+pytestmark = pytest.mark.slurm
 
 
 def test_a_detector_waits_for_its_parent_and_says_if_that_diverged(tmp_path, photo_pack, coco_pack):
