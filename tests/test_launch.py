@@ -22,7 +22,7 @@ from largebatch.launch.slurm import NoAnswer
 from largebatch.launch.submit import Guards, Submission, scripts, write_scripts
 from largebatch.placement import Placement
 from largebatch.profile import Profile, Site, load_profile
-from largebatch.store import Store
+from largebatch.store import Store, last_row, read_rows
 from largebatch.task import Task
 
 SITE = {"gpus_per_node": 4, "cpus_per_node": 32, "max_ranks": 16}
@@ -231,3 +231,11 @@ def test_git_ignores_what_may_hold_a_sites_secrets(tmp_path, photo_pack):
         ["git", "ls-files", "-o", "--exclude-standard"], cwd=tmp_path / "out", capture_output=True, text=True
     )
     assert seen.stdout.split() == [f"runs/{grid.runs[0].task.run.id}/spec.json"]
+
+
+@given(st.integers(0, 400), st.integers(0, 30))
+def test_the_last_row_of_a_log_is_its_last_whole_one_wherever_it_was_cut(tmp_path_factory, rows, cut):
+    path = tmp_path_factory.getbasetemp() / "cut.csv"
+    text = "step,loss\n" + "".join(f"{step},{1 / (step + 3)}\n" for step in range(rows))
+    path.write_text(text[: max(0, len(text) - cut)])
+    assert last_row(path) == [{}, *read_rows(path)][-1]

@@ -124,6 +124,7 @@ def test_status_finds_a_timing_that_was_made_with_other_options(tmp_path, cluste
         ({"timing": {"ranks": 6}}, "use 1 to 5"),
         ({"timing": {"ranks": 1}, "sync": {"name": "1-bit", "workers": 5}}, "the 5 workers"),
         ({"timing": {}, "noise_every": 3}, "no effect on a timing"),
+        ({"parent": BASE | {"timing": {}}}, "leaves no weights"),
         ({"timing": {"rank": 2}}, "ranks"),
     ],
 )

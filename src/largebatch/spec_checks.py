@@ -76,8 +76,9 @@ def _check_measure(spec: "RunSpec") -> None:
 
 
 def _check_parent(spec: "RunSpec", parent: "RunSpec") -> None:
-    if parent.measure:
-        raise ValueError("parent: it is a measure, which leaves no weights; name the run that it measures")
+    if parent.measure or parent.timing:
+        kind = "measure" if parent.measure else "timing"
+        raise ValueError(f"parent: it is a {kind}, which leaves no weights; name a run that trains")
     backbones = spec.network.backbones if spec.network else ()
     if backbones and parent.model not in (spec.model, *backbones):
         raise ValueError(f"parent: its model is {parent.model!r}, and {spec.model} starts from {backbones[0]!r}")

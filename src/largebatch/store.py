@@ -21,6 +21,7 @@ from largebatch.spec import PARENT_FIELDS, RunSpec
 
 FORMAT = 1
 AGAIN = "-again"  # ends the id of a finished run's second training, made for children when its weights are gone
+TAIL_BYTES = 4096  # more than two rows of any log
 CHECKPOINTS = f"checkpoint-{'[0-9]' * 9}.pt"
 
 
@@ -68,6 +69,17 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     """The complete rows of a log that may be growing, or may have been cut off in mid-line."""
     text = path.read_text(encoding="utf-8") if path.exists() else ""
     return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+
+
+def last_row(path: Path) -> dict[str, str]:
+    """The last complete row of a log of numbers, in a time that does not grow with it. Empty if there is none."""
+    if not path.exists():
+        return {}
+    with path.open("rb") as file:
+        header = file.readline()
+        file.seek(max(len(header), path.stat().st_size - TAIL_BYTES))
+        lines = [header, *file.read().split(b"\n")[-2:-1]]
+    return next(csv.DictReader(line.decode() for line in lines), {})
 
 
 def checkpoint_step(path: Path) -> int:

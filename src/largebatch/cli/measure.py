@@ -47,6 +47,8 @@ def _find_run(target: Path, options: Options) -> Run:
     folder = target if target.exists() else options.store.run(str(target)).path
     if not (folder / "spec.json").exists():
         raise UserError(f"{target} is no run's folder, and no run's id in {display.short(options.store.root)}")
+    if {"measure", "timing"} & set(Run(folder).record()["resolved"]):
+        raise UserError(f"{target} trains nothing, so it has no weights")
     return Run(folder.resolve())
 
 

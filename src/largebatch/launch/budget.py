@@ -13,7 +13,7 @@ from largebatch.launch.hardware import setup_of
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.profile import Profile
 from largebatch.recipe import Adam
-from largebatch.store import Run, read_rows
+from largebatch.store import Run, last_row
 
 CHECKPOINTS_AT_ONCE = 3  # two are kept while a third is written
 RUN_START_S = 60
@@ -44,11 +44,8 @@ def speeds(plan: Plan, model: Model | None = None) -> dict[str, Speed]:
     """By run id. An outside model that has neither run nor been checked has none."""
     own, by_kind = {}, {}
     for planned in plan.runs:
-        rows = read_rows(planned.task.run.metrics_csv)
-        if rows:
-            own[planned.task.run.id] = by_kind[(*_kind(planned)[:-1], int(rows[-1]["ranks"]))] = float(
-                rows[-1]["images_per_s"]
-            )
+        if row := last_row(planned.task.run.metrics_csv):
+            own[planned.task.run.id] = by_kind[(*_kind(planned)[:-1], int(row["ranks"]))] = float(row["images_per_s"])
     found, model = {}, model or model_of(plan)
     for planned in plan.runs:
         task = planned.task

@@ -13,7 +13,7 @@ from largebatch.launch.batch import PREFIX, lanes_of
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.launch.slurm import Job
 from largebatch.launch.watchdog import log_path
-from largebatch.store import Run, Store, read_rows
+from largebatch.store import Run, Store, last_row, read_rows
 
 State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
@@ -74,25 +74,24 @@ def statuses(plan: Plan, model: Model | None = None) -> list[RunStatus]:
 def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Speed | None) -> RunStatus:
     run = planned.task.run
     state, reason = _state(run, store, jobs)
-    epochs, steps = read_rows(run.metrics_csv), read_rows(run.steps_csv)
-    step = int(steps[-1]["step"]) if steps else 0
+    epoch, step = last_row(run.metrics_csv), int(last_row(run.steps_csv).get("step", 0))
     attempt, trains = run.last_attempt(), not (planned.task.spec.measure or planned.task.spec.timing)
     return RunStatus(
         run=run.id,
         label=planned.label,
         state=state,
-        epoch=len(epochs),
+        epoch=int(epoch.get("epoch", 0)),
         epochs=planned.task.spec.epochs if trains else 0,
         step=step,
         steps=planned.total_steps,
-        val_top1_error=float(epochs[-1]["val_top1_error"]) if epochs and not planned.task.spec.detects else None,
-        average_precision=precision_text(epochs[-1]) if epochs and planned.task.spec.detects else None,
-        images_per_s=float(epochs[-1]["images_per_s"]) if epochs else None,
+        val_top1_error=float(epoch["val_top1_error"]) if epoch and not planned.task.spec.detects else None,
+        average_precision=precision_text(epoch) if epoch and planned.task.spec.detects else None,
+        images_per_s=float(epoch["images_per_s"]) if epoch else None,
         seconds_left=budget.seconds_left(planned, step, speed)
-        if not epochs
-        else _own_seconds_left(planned, step, epochs[-1]),
-        time_is_measured=bool(epochs or (speed and speed.measured)),
-        ranks=int(epochs[-1]["ranks"]) if epochs else planned.task.placement.ranks,
+        if not epoch
+        else _own_seconds_left(planned, step, epoch),
+        time_is_measured=bool(epoch or (speed and speed.measured)),
+        ranks=int(epoch["ranks"]) if epoch else planned.task.placement.ranks,
         gpu_hours_spent=budget.rank_hours_spent(run),
         restarts=max(0, len(run.attempt_paths()) - 1),
         job=jobs[0].id if jobs else (attempt or {}).get("job_id"),
