@@ -31,7 +31,7 @@ def on(ranks, share=32):
 
 def observe(truth, ranks, share):
     spec, placement = on(ranks, share), replace(placed_on(truth.setup, ranks), micro_batch=share)
-    probes = [(size, truth.seconds(traffic.all_reduce(size, placement))) for size in (4096, 1e8) if ranks > 1]
+    probes = [(size, truth.seconds(traffic.all_reduce(size, placement)), 0) for size in (4096, 1e8) if ranks > 1]
     step = truth.step(spec, placement, truth.works[kind_of(spec)])
     return Observation(spec, truth.setup, placement, FOOTPRINT, step, probes)
 
@@ -73,6 +73,21 @@ def test_goyals_inputs_by_hand():
     slow = replace(model, between=Link.of_gbit(5))
     busy_from_second_bucket = 10 * on_links * (1 - (1 << 20) / 1e8) - 0.120 * (1 - (26 << 20) / 1e8)
     assert slow.step(on(352), placement, work).communication_s == pytest.approx(busy_from_second_bucket)
+
+
+def test_a_cpu_that_moves_the_bytes_itself_hides_less():
+    work, placement = Work(FOOTPRINT, 0, 1, 0, buckets=[(1, 1)]), Placement("cpu", nodes=2, ranks=2, cores_per_rank=4)
+    seen = Observation(
+        on(2),
+        replace(SETUP, device="cpu"),
+        placement,
+        FOOTPRINT,
+        StepTime(32, 0, 0),
+        [(1e8, 1, 0.25), (1e6, 0.01, 0.0025)],
+    )
+    model = replace(fit(seen.setup, [seen]), handling_byte_s=0)
+    assert model.step(on(2), placement, work).communication_s == pytest.approx(0.25)
+    assert model.step(on(2), replace(placement, device="cuda"), work).communication_s == pytest.approx(0)
 
 
 def test_heavy_last_layers_hide_behind_the_backward_pass_and_heavy_first_ones_cannot():

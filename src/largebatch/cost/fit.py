@@ -26,7 +26,7 @@ class Observation:
     placement: Placement
     footprint: Footprint
     step: StepTime
-    all_reduces: Sequence[tuple[float, float]]  # bytes and seconds
+    all_reduces: Sequence[tuple[float, float, float]]  # bytes, seconds, and seconds of CPU
     buckets: Sequence[Bucket] = ()
     devices: tuple[str, ...] = ()
 
@@ -47,7 +47,10 @@ class Observation:
             micro_batch=result["micro_batch"],
         )
         step = StepTime(*(statistics.median(float(row[name]) for row in rounds) for name in PARTS))
-        all_reduces = [(float(row["bytes"]), float(row["seconds"])) for row in read_rows(run.log("allreduce"))]
+        all_reduces = [
+            (float(row["bytes"]), float(row["seconds"]), float(row.get("cpu_s", 0)))
+            for row in read_rows(run.log("allreduce"))
+        ]
         return cls(
             spec,
             setup,
@@ -76,23 +79,24 @@ def _solve(
 def _link(model: Model, observations: list[Observation], between: bool) -> Link:
     """Between nodes, beta goes inversely with the rate that the profile states, so timings at any rate count."""
     terms, values, scales = [], [], []
-    rate = model.setup.network_gbit
+    rate, moved, busy_s = model.setup.network_gbit, 0.0, 0.0
     for each in observations:
         if each.placement.ranks == 1 or (each.placement.nodes > 1) != between:
             continue
         if between and (each.setup.network_gbit is None) != (rate is None):
             continue
         slower = (rate or 1) / (each.setup.network_gbit or 1) if between else 1
-        for size, seconds in each.all_reduces:
+        for size, seconds, cpu_s in each.all_reduces:
             exchange = traffic.all_reduce(size, each.placement)
             own = exchange.between if between else exchange.inside
             terms.append((own.rounds, own.bytes * slower))
             values.append(seconds - between * model.seconds(traffic.Exchange(exchange.inside)))
             scales.append(seconds)
+            moved, busy_s = moved + own.bytes, busy_s + cpu_s
     if not terms:
         return model.between if between else model.inside
     latency_s, byte_s = _solve(terms, values, scales)
-    return Link(latency_s, max(byte_s, 1e-15), fitted=True)
+    return Link(latency_s, max(byte_s, 1e-15), True, busy_s / moved)
 
 
 def _work(observations: list[Observation]) -> Work:

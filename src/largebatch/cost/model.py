@@ -40,6 +40,7 @@ class Link:
     latency_s: float  # alpha
     byte_s: float  # beta
     fitted: bool = False
+    cpu_byte_s: float = 0.0  # which a rank that computes on its CPU takes from its backward pass
 
     @classmethod
     def of_gbit(cls, gbit: float, latency_s: float = 0.0) -> Self:
@@ -140,12 +141,15 @@ class Model:
     def communication(self, spec: RunSpec, placement: Placement, work: Work) -> tuple[float, float]:
         """The time on the links, and how much of it the last backward pass could hide."""
         parameters, share = work.footprint.parameters, largest_share(spec, placement)
-        on_links = self.seconds(traffic.of_step(spec, placement, parameters))
+        exchange = traffic.of_step(spec, placement, parameters)
+        on_links = self.seconds(exchange)
         if not spec.sums_gradients or (placement.all_reduce != "backend" and placement.device == "cpu"):
             return on_links, 0.0
         buckets = work.buckets or even_buckets(traffic.gradient_bytes(spec, parameters))
         backward_s = BACKWARD_SHARE * (work.fixed_s + work.image_s * min(share, work.micro_batch))
-        return on_links, on_links - exposed_s(buckets, on_links, backward_s)
+        cpu_s = exchange.inside.bytes * self.inside.cpu_byte_s + exchange.between.bytes * self.between.cpu_byte_s
+        idle = 1 - min(1.0, cpu_s / on_links) if cpu_s and placement.device == "cpu" else 1
+        return on_links, idle * (on_links - exposed_s(buckets, on_links, backward_s))
 
     def step(self, spec: RunSpec, placement: Placement, work: Work) -> StepTime:
         if placement.device == "cpu":

@@ -195,12 +195,25 @@ def _rounds(task: Task, timing: Timing, together: Timed) -> Rows:
 
 def _all_reduces(trainer: Timed) -> Rows:
     size, rows = gradient_bytes(trainer.spec, trainer.footprint.parameters), []
+    busy = []
+
+    def all_reduce(values: torch.Tensor) -> None:
+        started = time.process_time()
+        trainer.combiner.all_reduce(values)
+        busy.append(time.process_time() - started)
+
     for wanted in (*MESSAGE_BYTES, size):
         values, times = torch.empty(max(1, wanted // 4), device=trainer.world.device), []
         for _ in range(1 + PROBES):
             trainer.pulse.beat()
-            times.append(time_once(trainer.combiner.all_reduce, values, trainer.world))
-        rows.append({"bytes": values.nbytes, "seconds": statistics.median(times[1:])})
+            times.append(time_once(all_reduce, values, trainer.world))
+        rows.append(
+            {
+                "bytes": values.nbytes,
+                "seconds": statistics.median(times[1:]),
+                "cpu_s": statistics.median(busy[-PROBES:]),
+            }
+        )
     return rows
 
 
