@@ -22,8 +22,10 @@ TABLE = goyal.table1
 
 def _run(*arguments: object) -> tuple[float, str]:
     started, environment = time.perf_counter(), os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, text=True)
-    return time.perf_counter() - started, printed
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stdout + done.stderr)
+    return time.perf_counter() - started, done.stdout
 
 
 def small_table(folder: Path, tiny: bool) -> dict[str, Any]:
