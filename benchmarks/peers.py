@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from stock import stock_network, stock_optimizer, update
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import datasets, transforms
 
 from largebatch.catalogue import IMAGENET_MEAN, IMAGENET_STD
@@ -62,15 +62,24 @@ class Peer:
         self.loads, size = True, tuning.chunked_pass or spec.group
         images = _images(spec, source, tuning.tuned)
         workers = {"persistent_workers": True, "multiprocessing_context": "fork"} if tuning.workers else {}
+        endless = RandomSampler(
+            images, num_samples=1 << 40
+        )  # the workers would idle at each of these short epochs' ends
         loader = DataLoader(
-            images, size, True, drop_last=True, num_workers=tuning.workers, pin_memory=device.type == "cuda", **workers
+            images,
+            size,
+            sampler=endless,
+            drop_last=True,
+            num_workers=tuning.workers,
+            pin_memory=device.type == "cuda",
+            **workers,
         )
         self.passes, self.prefetched = spec.batch // size, tuning.workers * (loader.prefetch_factor or 0)
         self.layout = torch.channels_last if tuning.tuned else torch.contiguous_format
         self.mean, self.std = (
             255 * torch.tensor(each, device=device)[:, None, None] for each in (IMAGENET_MEAN, IMAGENET_STD)
         )
-        self.batches = itertools.starmap(self._on_device, itertools.chain.from_iterable(itertools.repeat(loader)))
+        self.batches = itertools.starmap(self._on_device, loader)
         self.at_hand: Iterator[tuple[Tensor, Tensor]] | None = None
 
         network = stock_network(spec, len(images.classes), size > spec.group).to(device, memory_format=self.layout)

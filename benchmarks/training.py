@@ -74,7 +74,7 @@ def _ratios(medians: dict[str, float], source: str) -> list[str]:
     }
     return [
         f"  {source}: {name} is "
-        + " and ".join(f"{rate / peer:.2f}x the best {kind} loop" for kind, peer in best.items())
+        + " and ".join(f"{rate / peer:.2f}x the best {kind} loop timed" for kind, peer in best.items())
         for name, rate in medians.items()
         if name.startswith(OURS) and best
     ]

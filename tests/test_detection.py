@@ -173,6 +173,12 @@ def test_under_bfloat16_boxes_keep_their_precision_and_every_weight_learns(coco_
     assert (found["boxes"] != found["boxes"].bfloat16()).float().mean() > 0.5
 
 
+def test_regions_are_pooled_at_the_same_scale_whatever_image_came_first():
+    network = build_detector(detector(), 3, masks=True).eval()
+    network([torch.rand(3, 40, 106)])
+    assert network.roi_heads.box_roi_pool.scales == network.roi_heads.mask_roi_pool.scales == [1 / 4]
+
+
 def test_the_backbone_computes_what_its_classifier_did():
     parent = RunSpec.parse(CLASSIFIER | {"model_args": {"width": 8, "zero_gamma": False}})
     classifier = build_model(parent, 10, Form(1)).network.eval()

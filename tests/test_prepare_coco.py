@@ -17,7 +17,7 @@ from largebatch.data.canvases import Order
 from largebatch.data.header import objects_path, read_header
 from largebatch.data.prepare import prepare, prepare_decoded
 from largebatch.data.scenes import Scenes, grouped_by_shape
-from largebatch.data.sources.coco_json import _runs_in
+from largebatch.data.sources.coco_json import Category, _runs_in
 from largebatch.data.sources.source import Hints, Observer
 from largebatch.data.staging import stage
 from largebatch.errors import UserError
@@ -178,11 +178,29 @@ def written_loosely(source):
     edit_all(source, "annotations", loosen)
 
 
+def among_many_other_folders(source):
+    for number in range(20):
+        (source / f"other{number}").mkdir()
+
+
+def test_ids_that_only_look_like_numbers_stay_apart():
+    ids = [Category(id=given, name="").id for given in ("1_12", "11_2", "007", "7", 7.0)]
+    assert ids == ["1_12", "11_2", "007", 7, 7]
+
+
+def test_labels_of_whole_images_in_this_format_leave_class_folders_as_they_are(photo_folder, photo_pack, tmp_path):
+    shutil.copytree(photo_folder, tmp_path / "photos")
+    for split in ("train", "val"):
+        (tmp_path / "photos" / f"{split}.json").write_text('{"images": [], "annotations": [{"category_id": 1}]}')
+    prepare(tmp_path / "photos", tmp_path / "pack")
+    assert read_header(tmp_path / "pack").fingerprint == read_header(photo_pack).fingerprint
+
+
 @pytest.mark.parametrize(
     "rearrange",
     [
         *(as_downloaded, zips_beside_their_folders, in_one_zip, with_an_images_folder, a_file_in_each_split),
-        *(as_2014, as_2014_with_only_minival, saved_on_windows, written_loosely),
+        *(as_2014, as_2014_with_only_minival, saved_on_windows, written_loosely, among_many_other_folders),
     ],
 )
 def test_every_layout_gives_the_same_pack(source, coco_pack, tmp_path, rearrange):

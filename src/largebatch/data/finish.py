@@ -65,6 +65,8 @@ class Finish(nn.Module):
             return _shift_and_turn(images, shifts, self.mean.dtype)
         if images.is_cpu and not torch.compiler.is_compiling():
             return crop_by_rows(images, shifts, self.size)
+        if images.shape[1] == self.size:  # there is only the flip
+            return torch.where(shifts[:, 2, None, None, None] == 1, images.flip(2), images)
         return crop_by_pixels(images, shifts, self.size)
 
 

@@ -10,6 +10,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops.poolers import LevelMapper
 
 from largebatch.errors import UserError
 from largebatch.models.build import seed_generators
@@ -21,6 +22,7 @@ from largebatch.models.state import misfits, some_of
 from largebatch.spec import RunSpec
 
 TINY_CHANNELS = 16
+FINEST_LEVEL = 2  # of the pyramid, at stride 4
 
 
 def build_detector(spec: RunSpec, classes: int, masks: bool) -> Any:
@@ -47,6 +49,10 @@ def build_detector(spec: RunSpec, classes: int, masks: bool) -> Any:
     )
     mix_in(network.rpn, SparseProposals)
     heads = network.roi_heads
+    for pool in (heads.box_roi_pool, heads.mask_roi_pool):
+        # torchvision would guess these from the first image that the process sees, and wrongly if that is small.
+        levels = range(FINEST_LEVEL, FINEST_LEVEL + len(pool.featmap_names))
+        pool.scales, pool.map_levels = [2.0**-level for level in levels], LevelMapper(levels[0], levels[-1])
     heads.box_predictor.register_forward_hook(_in_weight_type)
     heads.mask_predictor.register_forward_hook(_in_weight_type)
     if not masks:

@@ -57,6 +57,7 @@ def data_parallel(
             gradient_as_bucket_view=True,
             find_unused_parameters=search_unused,
         )
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # for 1x1 filters, where the layouts are the same
     wire = getattr(torch, method.type) if isinstance(method, methods.Compression) else None
     if wire or algorithm != "backend":
         exchange_through(parallel, None if algorithm == "backend" else combiner.all_reduce, wire)

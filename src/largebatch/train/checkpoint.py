@@ -59,11 +59,12 @@ class Writer:
         """It raises if the last one failed."""
         if self._writing and self._writing.done():
             self.wait()
-        return not self._writing and time.monotonic() > self._due
+        return time.monotonic() > self._due
 
     def start(self, state: dict[str, Any]) -> None:
         self.wait()
         started, snapshot = time.monotonic(), on_cpu(state)
+        self._due = started + INTERVAL_S[1]  # if it is still writing then, the next one waits under the watchdog
 
         def write() -> float:
             save(self.run, snapshot)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
+from largebatch.cost.model import largest_share
 from largebatch.data.images import canvas_side
 from largebatch.models.opt_in import CUDA_GRAPHS, opted_in
 from largebatch.models.probe import Traits
-from largebatch.placement import Placement, check_group_fits, deal
+from largebatch.placement import Placement, check_group_fits
 from largebatch.process import keep_freed_memory
 from largebatch.spec import RunSpec
 from largebatch.sync.world import World
@@ -63,7 +64,7 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, world: World, st
     memory = _memory(device)
     check_group_fits(spec, footprint, memory, width)
 
-    share = max(map(len, deal(range(spec.groups), placement.ranks, placement.shares))) * spec.group
+    share = largest_share(spec, placement)
     fixed = footprint.bytes_needed(0, width)
     fitting = int(USABLE_MEMORY * memory - fixed) // (footprint.bytes_needed(1, width) - fixed)
     canvas_bytes = 3 * canvas_side(spec.transform) ** 2

@@ -43,6 +43,9 @@ def train(task: Task, world: World, pulse: Pulse, launch: Mapping[str, Any] | No
         pulse.beat(Phase.STARTING)
         loop.checkpoints.wait()
     except Exception:
+        pulse.beat(Phase.STARTING)
+        with suppress(Exception):  # the first error is the one to report
+            loop.checkpoints.wait()
         with suppress(OSError):  # the disk may be the cause
             loop.attempt.end("failed")
         raise
@@ -97,6 +100,8 @@ class Loop:
             step = trainer.steps_done + 1
             epoch_ends = step % trainer.steps_per_epoch == 0
             save = step == last_step or step % (self.task.checkpoint_steps or math.inf) == 0
+            # A detector's validation may outlast the warning of a time limit.
+            save = save or (self.task.spec.detects and (step + 1) % trainer.steps_per_epoch == 0)
             meets = save or trainer.must_meet()
             totals = trainer.step(meets)
             if step == warm_step and self.leader and trainer.compute.compile:

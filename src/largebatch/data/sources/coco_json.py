@@ -1,6 +1,7 @@
 """One annotation file in COCO's format: reading it, checking it, and turning its shapes into run-length masks."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,7 +24,10 @@ MAX_REACH = 4  # image sides by which a polygon may leave its image; drawing one
 SECTIONS = ("images", "annotations", "categories")
 
 T = TypeVar("T")
-Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" and 7.0 are 7
+# "7" and 7.0 are 7. "007" and "1_2" stay text.
+Id = Annotated[
+    int | str, BeforeValidator(lambda id: int(id) if isinstance(id, str) and re.fullmatch("0|[1-9][0-9]*", id) else id)
+]
 Numbers = Annotated[list[float], AfterValidator(lambda values: np.array(values).tobytes())]  # a quarter of the memory
 _record = pydantic.dataclasses.dataclass(frozen=True, slots=True, config=ConfigDict(allow_inf_nan=False))
 

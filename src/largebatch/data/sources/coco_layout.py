@@ -16,7 +16,9 @@ from largebatch.errors import UserError
 
 MAX_JSON_FILES = 32  # a folder with more holds a note on each image
 SAMPLED_NAMES = 64
-LIKELY_ARCHIVE = re.compile(r"coco|annot|instances|^(train|val|valid)\d*\.zip", re.IGNORECASE)
+LIKELY = re.compile(
+    r"(?<![a-z])(ms)?coco(?![a-z])|annot|instances|^images$|^(train|val|valid)\d*(\.zip|$)", re.IGNORECASE
+)
 # The words by which a path names a split. "valminusminival" is the 35,000 images that COCO 2014 adds to training.
 ROLES = {
     "valminusminival": "extra",
@@ -29,8 +31,9 @@ ROLES = {
 
 def _walk(folder: Folder, every_archive: bool, depth: int = MAX_DEPTH) -> Iterator[Folder]:
     yield folder
-    for inner in folder.folders.values() if depth and len(folder.folders) <= MAX_BRANCHES else ():
-        if every_archive or not is_archive(inner) or LIKELY_ARCHIVE.search(base_name(inner)):
+    crowded = len(folder.folders) > MAX_BRANCHES
+    for inner in folder.folders.values() if depth else ():
+        if LIKELY.search(base_name(inner)) or not (crowded or (is_archive(inner) and not every_archive)):
             yield from _walk(inner, every_archive, depth - 1)
 
 
@@ -46,7 +49,8 @@ def _is_coco(file: File) -> bool:
     if base_name(file).lower().startswith("instances"):  # these are the large ones, and need not be read twice
         return True
     text = file.load().replace(b"\0", b"") if file.size <= MAX_BYTES else b""
-    return b'"images"' in text and b'"category_id"' in text
+    has_objects = b'"bbox"' in text or b'"segmentation"' in text  # iNaturalist labels whole images in this format
+    return b'"images"' in text and b'"category_id"' in text and has_objects
 
 
 def annotation_files(root: Folder, every_archive: bool) -> list[File]:
