@@ -19,6 +19,7 @@ from largebatch.store import Run
 
 FORMAT = 1
 INTERVAL_S = (30.0, 600.0)
+STUCK_S = 600.0  # after this, the next checkpoint waits for one that is still being written, under the watchdog
 
 
 def next_due(saving_s: float) -> float:
@@ -64,7 +65,7 @@ class Writer:
     def start(self, state: dict[str, Any]) -> None:
         self.wait()
         started, snapshot = time.monotonic(), on_cpu(state)
-        self._due = started + INTERVAL_S[1]  # if it is still writing then, the next one waits under the watchdog
+        self._due = started + STUCK_S
 
         def write() -> float:
             save(self.run, snapshot)
