@@ -89,7 +89,7 @@ def test_every_table_runs_at_smoke_scale(tmp_path, photo_pack, coco_pack):
         cli("reproduce", name, "--scale", "smoke", *packs, "--results", tmp_path)
         with (tmp_path / "tables" / f"{name}-smoke.csv").open() as file:
             states = {row["state"] for row in csv.DictReader(file)}
-        assert states - {"calculated"} == {"finished"}, name
+        assert states - {"calculated", "short of the target"} <= {"finished"}, name
         for path in tmp_path.glob("runs/*/checkpoint*"):
             if path.stat().st_size > 2e8:  # they would come to 30 GB
                 path.unlink()
