@@ -31,7 +31,7 @@ DEFAULT_GPU = "v100"
 UTILISATION = 0.19
 CORE_FLOPS = 5e10
 CORE_IMAGES_PER_S = 600  # decoding photographs
-MIN_GPU_STEP_S = 0.005
+MIN_STEP_S = {"cuda": 0.005, "cpu": 0.002}
 BACKWARD_SHARE = 2 / 3
 
 
@@ -128,7 +128,7 @@ class Model:
             cores * CORE_IMAGES_PER_S
         )
         loading_s = max(0.0, decoding_s - image_s) if cuda else decoding_s
-        return Work(footprint, 0.0, image_s, loading_s, least_s=cuda * MIN_GPU_STEP_S)
+        return Work(footprint, 0.0, image_s, loading_s, least_s=MIN_STEP_S[self.setup.device])
 
     def _peak_flops(self) -> float:
         words = re.split(r"[^a-z0-9]|ti\b|rtx|gtx", (self.setup.gpu_model or "").lower())
