@@ -85,11 +85,12 @@ def test_the_example_run_file_learns(tmp_path):
 def test_every_table_runs_at_smoke_scale(tmp_path, photo_pack, coco_pack):
     names = [name for name, data in DATA_SETS.items() if not data.embedded]
     packs = [f"--data={name}={coco_pack if name == 'coco' else photo_pack}" for name in names]
+    other_states = {"you-minutes-table2": {"finished", "calculated"}, "you-figure-epochs": {"short of the target"}}
     for name in TABLES:
         cli("reproduce", name, "--scale", "smoke", *packs, "--results", tmp_path)
         with (tmp_path / "tables" / f"{name}-smoke.csv").open() as file:
             states = {row["state"] for row in csv.DictReader(file)}
-        assert states - {"calculated", "short of the target"} <= {"finished"}, name
+        assert states == other_states.get(name, {"finished"}), name
         for path in tmp_path.glob("runs/*/checkpoint*"):
             if path.stat().st_size > 2e8:  # they would come to 30 GB
                 path.unlink()
