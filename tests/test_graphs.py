@@ -5,7 +5,7 @@ import torch
 from support import make_spec, make_trainer
 from test_cuda import CASES, losses_without_waiting, same, trained
 
-from largebatch.models import opt_in
+from largebatch.fast_paths import CUDA_GRAPHS, FAST_PATHS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -24,7 +24,7 @@ def test_replayed_steps_around_an_evaluation_are_the_cpus(changes, compiled, pho
     same((losses, scores, trainer.state_dict()["model"]), expected, 1e-6 if compiled else 1e-8)
 
 
-@pytest.mark.parametrize("paths", [[opt_in.CUDA_GRAPHS], opt_in.PATHS])
+@pytest.mark.parametrize("paths", [(CUDA_GRAPHS,), FAST_PATHS])
 def test_replays_in_mixed_precision_follow_float32_and_never_wait(paths, photo_pack, monkeypatch):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("no native bf16")

@@ -11,8 +11,7 @@ from support import make_spec
 from torch import nn
 
 from largebatch.data.finish import crop_by_pixels, crop_by_rows
-from largebatch.errors import UserError
-from largebatch.models import ghost, opt_in
+from largebatch.models import ghost
 from largebatch.models.alexnet import LocalResponseNorm
 from largebatch.models.context import PassContext
 from largebatch.models.dropout import keep_mask, use_keyed_dropout
@@ -73,12 +72,6 @@ def test_ghost_norm_adds_and_rectifies_as_separate_layers_do(training, dtype):
     theirs = (torch.cat([stock(group) for group in inputs.chunk(2)]) + shortcut).relu()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(each, [inputs, shortcut], upstream) for each in (ours, theirs)))
-
-
-def test_a_misspelt_opt_in_is_refused(monkeypatch):
-    monkeypatch.setenv(opt_in.VARIABLE, "triton, cuda-graph")
-    with pytest.raises(UserError, match="did you mean 'cuda-graphs'"):
-        ghost.use_ghost_norm(nn.BatchNorm1d(3), PassContext(4))
 
 
 @given(st.integers(1, 5), st.integers(0, 3), st.sampled_from([1, 3]), st.sampled_from([torch.uint8, torch.float32]))

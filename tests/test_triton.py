@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import make_spec, make_trainer
 
-from largebatch.models import ghost, opt_in
+from largebatch.models import ghost
 
 ghost_triton = pytest.importorskip("largebatch.models.ghost_triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from largebatch.catalogue import Footprint
 from largebatch.errors import UserError
+from largebatch.fast_paths import FastPath
 from largebatch.measures import Algorithm, Parallelism, Sharpness
 from largebatch.profile import Profile
 from largebatch.recipe import LARS
@@ -33,6 +34,7 @@ class Placement:
     micro_batch: int | None = None
     compile: bool | None = None
     loader_workers: int | None = None
+    fast_paths: tuple[FastPath, ...] | None = None
 
     @property
     def ranks_per_node(self) -> int:

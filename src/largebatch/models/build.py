@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from largebatch.errors import UserError, unknown
+from largebatch.fast_paths import TRITON, FastPath
 from largebatch.models.alexnet import alexnet, hoffer_alexnet, one_tower_alexnet, tiny_alexnet, two_tower_alexnet
 from largebatch.models.cifar import cifar_resnet, hoffer_shallow, keskar_shallow, vgg
 from largebatch.models.context import PassContext
@@ -80,7 +81,7 @@ def logits_of(output: Any) -> Tensor:
     return logits
 
 
-def build_model(spec: RunSpec, classes: int, form: Form) -> Model:
+def build_model(spec: RunSpec, classes: int, form: Form, fast_paths: tuple[FastPath, ...] = ()) -> Model:
     """The initial weights are drawn on the CPU in float32, so they are the same on every device."""
     factory = _factory(spec, form.channels)  # importing the user's module may draw or seed
     seed_generators(spec.seed)
@@ -95,7 +96,7 @@ def build_model(spec: RunSpec, classes: int, form: Form) -> Model:
         use_keyed_dropout(network, context)
     if form.channels_last:
         network.to(memory_format=torch.channels_last)
-    return Model(network.train(), context, use_ghost_norm(network, context))
+    return Model(network.train(), context, use_ghost_norm(network, context, TRITON in fast_paths))
 
 
 def _factory(spec: RunSpec, channels: int) -> Callable[..., Any]:

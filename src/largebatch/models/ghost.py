@@ -4,7 +4,6 @@ The three forms below and `ghost_triton` are the same function. Each returns the
 every group's mean and unbiased variance. `RunningStatistics` folds those into the layers' buffers.
 """
 
-import os
 from collections.abc import Callable
 
 import torch
@@ -13,7 +12,6 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from largebatch.models.context import PassContext, mix_in
-from largebatch.models.opt_in import TRITON, opted_in
 
 Normalised = tuple[Tensor, Tensor]
 STOCK_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -101,12 +99,12 @@ def rectified(norm: nn.Module, inputs: Tensor, shortcut: Tensor | None = None) -
     return outputs
 
 
-def _kernels() -> dict[str, Callable[..., Normalised]]:
-    if TRITON not in opted_in():
+def _kernels(triton: bool) -> dict[str, Callable[..., Normalised]]:
+    if not triton:
         return {}
     from largebatch.models.ghost_triton import by_triton  # torch's CPU builds come without Triton
 
-    return {"cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda": by_triton}
+    return {"cuda": by_triton}
 
 
 def _watch(module: _BatchNorm, context: PassContext, layer: int) -> None:
@@ -120,13 +118,15 @@ def _watch(module: _BatchNorm, context: PassContext, layer: int) -> None:
     module.register_forward_pre_hook(record)
 
 
-def use_ghost_norm(model: nn.Module, context: PassContext) -> list[tuple[_BatchNorm, float | None]]:
+def use_ghost_norm(
+    model: nn.Module, context: PassContext, triton: bool = False
+) -> list[tuple[_BatchNorm, float | None]]:
     """Convert every BN layer in place. Returns the layers, as `statistics` numbers them, with their momenta."""
     layers = [(module, module.momentum) for module in model.modules() if isinstance(module, _BatchNorm)]
     for layer, (module, _) in enumerate(layers):
         if any(type(module).forward is stock.forward for stock in STOCK_LAYERS):
             mix_in(module, Ghost)
-            vars(module).update(context=context, layer=layer, kernels=_kernels())
+            vars(module).update(context=context, layer=layer, kernels=_kernels(triton))
         else:
             _watch(module, context, layer)
     return layers

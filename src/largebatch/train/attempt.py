@@ -13,7 +13,6 @@ import torch
 import largebatch
 from largebatch.data.images import DECODER
 from largebatch.files import read_json, write_json, write_text
-from largebatch.models.opt_in import opted_in
 from largebatch.profile import usable_cores
 from largebatch.sync.world import World
 from largebatch.task import Task
@@ -68,8 +67,7 @@ class Attempt:
             "micro_batch": compute.micro_batch,
             "number_type": str(compute.number_type).removeprefix("torch."),
             "compiled": compute.compile,
-            "graphed": compute.graphed,
-            "opted_in": opted_in(),
+            "fast_paths": list(compute.fast_paths),
             "loader_workers": compute.loader_workers,
             "decoder": DECODER,
         }

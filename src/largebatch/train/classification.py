@@ -31,7 +31,7 @@ class Classification(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.pack, self.classes, self.compute, self.device = spec, pack, classes, compute, device
-        model = build_model(spec, classes, form)
+        model = build_model(spec, classes, form, compute.fast_paths)
         self.network, self.context, self.norm_layers = model.network, model.context, model.norm_layers
         self.finish = Finish(spec.transform, pack, form.channels, form.channels_last)
         self.autocast_type = compute.autocast_type

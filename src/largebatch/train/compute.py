@@ -8,7 +8,7 @@ import torch
 
 from largebatch.cost.model import largest_share
 from largebatch.data.images import canvas_side
-from largebatch.models.opt_in import CUDA_GRAPHS, opted_in
+from largebatch.fast_paths import CUDA_GRAPHS, FastPath
 from largebatch.models.probe import Traits
 from largebatch.placement import Placement, check_group_fits
 from largebatch.process import keep_freed_memory
@@ -34,7 +34,7 @@ class Compute:
     compile: bool
     loader_workers: int
     threads: int
-    graphed: bool = False
+    fast_paths: tuple[FastPath, ...] = ()
 
     @property
     def number_type(self) -> torch.dtype:
@@ -88,9 +88,8 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, world: World, st
     threads = (
         1 if cuda else min(placement.cores_per_rank, 1 + micro_batch * footprint.activations // THREAD_ACTIVATIONS)
     )
-    one_pass = micro_batch == spec.batch and not world.connected
-    graphed = CUDA_GRAPHS in opted_in() and cuda and one_pass and autocast != torch.float16 and _passes_are_alike(spec)
-    return Compute(weight_type, autocast, micro_batch, compiled, workers, threads, graphed)
+    usable = (path for path in placement.fast_paths or () if path != CUDA_GRAPHS or _passes_are_alike(spec))
+    return Compute(weight_type, autocast, micro_batch, compiled, workers, threads, tuple(usable) if cuda else ())
 
 
 def _passes_are_alike(spec: RunSpec) -> bool:

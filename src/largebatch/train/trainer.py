@@ -14,6 +14,7 @@ from largebatch.data import draws
 from largebatch.data.loader import Loader
 from largebatch.data.pack import Split
 from largebatch.errors import UserError
+from largebatch.fast_paths import CUDA_GRAPHS
 from largebatch.models.build import seed_generators
 from largebatch.models.probe import traits_of
 from largebatch.models.running import RunningStatistics
@@ -90,7 +91,7 @@ class Trainer:
         self._rounds = [list(parts) for _, parts in groupby(self.passes, lambda part: part.start // between_updates)]
         self._training = self.objective.training_batches(self.passes, lambda: range(self.steps_done, self.total_steps))
         self._batches: Iterator[Batch] | None = None
-        self._graph = GraphedPass(self.network.parameters()) if compute.graphed else None
+        self._graph = GraphedPass(self.network.parameters()) if CUDA_GRAPHS in compute.fast_paths else None
 
     def _optimizers(self) -> tuple[Optimizer, Optimizer | None]:
         """The second is the dense layers', if they have a batch of their own."""
