@@ -16,7 +16,7 @@ OPTIONS = set --; \
 	set -- "$$@" $${LB_SCALE:+--scale "$$LB_SCALE"} $${LB_CLUSTER:+--cluster "$$LB_CLUSTER"} $${LB_ONLY:+--only "$$LB_ONLY"} \
 	$${LB_SEEDS:+--seeds "$$LB_SEEDS"} $${LB_RESULTS:+--results "$$LB_RESULTS"};
 
-.PHONY: help demo reproduce-table tables plots report test test-slow test-slurm soak lint bench gpu-check lock install install-dev
+.PHONY: help demo reproduce-table tables plots report test test-slow test-slurm soak lint bench gpu-bundle gpu-check lock install install-dev
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -57,11 +57,18 @@ lint: install-dev ## ruff and mypy
 bench: install ## time training against torchvision loops [ONLY=one row] [DATA=folder of JPEGs]
 	$(PYTHON) benchmarks/training.py $${LB_ONLY:+"$$LB_ONLY"} $${LB_DATA:+--images "$$LB_DATA"}
 
-# It uses python3 as it is if that has what the check needs, so it also works with no network.
-gpu-check: ## test and time CUDA, NCCL and the opt-in paths, on one GPU in under ten minutes
-	@python=python3; python3 -c 'import pyarrow, pydantic, pytest, torchvision, typer' 2>/dev/null || \
-		{ $(MAKE) --no-print-directory install-dev && python=$(PYTHON); } && \
-	export PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}" && \
+gpu-bundle: ## download into .wheels/ what gpu-check needs on a machine with torch, Python 3.12 and no network
+	python3 tools/bundle_wheels.py download
+
+# It uses python3 as it is, or with the wheels of gpu-bundle, if that is enough. Only otherwise does it need a network.
+HAS_MODULES = python3 -c 'import pyarrow, pydantic, pytest, submitit, torchvision, typer' 2>/dev/null
+gpu-check: ## test and time CUDA, NCCL and the fast paths, on one GPU in under ten minutes
+	@python=python3; export PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	if ! $(HAS_MODULES); then \
+		if test -d .wheels && wheels="$$(python3 tools/bundle_wheels.py unpack)" && PYTHONPATH="$$wheels:$$PYTHONPATH" $(HAS_MODULES); \
+		then PYTHONPATH="$$wheels:$$PYTHONPATH"; \
+		else $(MAKE) --no-print-directory install-dev && python=$(PYTHON) || exit; fi; \
+	fi; \
 	"$$python" benchmarks/gpu_check.py --output "$${LB_RESULTS:-results}/benchmarks" $${LB_DATA:+--images "$$LB_DATA"}
 
 lock: install ## resolve pyproject.toml into requirements.lock

@@ -14,7 +14,7 @@ from training import OURS, machine, measure, ours_failed
 from largebatch.files import write_json
 
 # A process for each, since a faulty kernel spoils all that follow it.
-TESTS = {"default paths": "test_cuda.py", "triton": "test_triton.py", "cuda-graphs": "test_graphs.py"}
+TESTS = {"default paths": "gpu/test_cuda.py", "triton": "test_triton.py", "cuda-graphs": "test_graphs.py"}
 TESTS_LIMIT_S = 200
 ROW_LIMITS_S = {"cifar-128": 380, "resnet-50": 570}  # from the start. `make bench` has every peer, and no limit.
 

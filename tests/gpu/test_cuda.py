@@ -1,6 +1,7 @@
 """The CUDA path against the CPU's, and NCCL. `make gpu-check` runs these."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from support import assert_same_run, cli, make_spec, make_trainer, only_run, run
 from torch import distributed
 
 from largebatch.sync.world import LOOPBACK, World, connect, meet
-from largebatch.train import compute
+from largebatch.train import compute, probes
 from largebatch.train.reports import Reports
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -27,11 +28,15 @@ def trained(spec, pack, device, steps=4, **placement):
 
 
 def losses_without_waiting(trainer):
-    """Five steps. After two of warm-up, any wait for the device raises."""
+    """Five steps. After two of warm-up, any wait for the device raises.
+
+    LARS logs its layers' norms at 32 steps of a run, and waits for them. In a run this short that is every step.
+    """
     totals = [trainer.step() for _ in range(2)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        totals += [trainer.step() for _ in range(3)]
+        with mock.patch.object(probes, "samples_layers", return_value=False):
+            totals += [trainer.step() for _ in range(3)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     return [each[0].item() for each in totals]
