@@ -159,6 +159,20 @@ def deal(groups: range, ranks: int, shares: Sequence[float] = ()) -> list[range]
     return [groups[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
+def equal_micro_batch(spec: RunSpec, placement: Placement, rank: int, limit: int) -> int:
+    """The largest micro-batch up to `limit` that gives `rank` passes of one size, and so one compilation.
+
+    If that is under half the limit, as with a prime number of groups, the limit stands: small passes would cost
+    more than a second compilation.
+    """
+    own_groups = len(deal(range(spec.parallel_groups), placement.ranks, placement.shares)[rank])
+    most = limit // spec.group
+    if own_groups <= most:
+        return limit
+    divisor = next(groups for groups in range(most, 0, -1) if own_groups % groups == 0)
+    return divisor * spec.group if 2 * divisor >= most else limit
+
+
 def passes(spec: RunSpec, rank: int, ranks: int, micro_batch: int, shares: Sequence[float] = ()) -> list[range]:
     """The positions within a step's batch that `rank` takes, one range per forward pass."""
     rounds = split_evenly(range(spec.groups), spec.groups // spec.parallel_groups)  # several with a dense_batch

@@ -21,6 +21,13 @@ Kind = Literal["fatal", "memory", "crash", "frozen", "peer"]
 KINDS: tuple[Kind, ...] = ("fatal", "memory", "crash", "frozen", "peer")
 
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by|Dist(Network|Store)Error|ncclRemoteError")
+# Only torch's own allocator raises OutOfMemoryError. The libraries beside it say so in words.
+_OUT_OF_MEMORY = re.compile(
+    r"^OutOfMemoryError|DefaultCPUAllocator: can't allocate"
+    r"|_STATUS_ALLOC_FAILED|_DEVICE_ALLOCATION_FAILED|miopenStatusAllocFailed"  # cuBLAS, cuDNN and AMD's twins
+    r"|(CUDA|HIP)( driver)?( error|\]): out of memory"  # the runtime, the driver and Triton
+    r"|(Cuda|HIP) failure.*out of memory|Failed to CUDA (calloc|malloc)"  # NCCL
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ def from_exception(error: BaseException, rank: int) -> Failure:
         return Failure(
             "fatal", f"{error.strerror}. The last checkpoint is intact: free some space and submit again.", rank
         )
-    if type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator: can't allocate" in text:
+    if _OUT_OF_MEMORY.search(text):
         return Failure("memory", text, rank)
     return Failure("peer" if _LOST_PEER.search(text) else "crash", text, rank)
 

@@ -5,6 +5,7 @@ torch is imported inside the functions, so that the environment is set first and
 
 import getpass
 import os
+import re
 import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -70,11 +71,10 @@ def device_for(placement: Placement, seat: Seat) -> "torch.device":
     # With one GPU per task, SLURM shows each rank only its own.
     device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    oldest = min(
-        int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() or ["sm_0"] if name.startswith("sm_")
-    )
+    # NVIDIA's architectures are named like sm_90a. AMD's, like gfx90a, say nothing of their order.
+    built_for = [int(number) for number in re.findall(r"\bsm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     major, minor = torch.cuda.get_device_capability(device)
-    if torch.version.cuda and 10 * major + minor < oldest:
+    if 10 * major + minor < min(built_for, default=0):
         raise UserError(
             f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. Install a "
             "build for an older CUDA (docs/install.md)."

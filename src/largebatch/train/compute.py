@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
+from largebatch.catalogue import Footprint
 from largebatch.cost.model import largest_share
 from largebatch.data.images import canvas_side
 from largebatch.fast_paths import CUDA_GRAPHS, FastPath
 from largebatch.models.probe import Traits
-from largebatch.placement import Placement, check_group_fits
+from largebatch.placement import Placement, check_group_fits, equal_micro_batch
 from largebatch.process import keep_freed_memory
 from largebatch.spec import RunSpec
 from largebatch.sync.world import World
@@ -23,7 +24,8 @@ USABLE_MEMORY = 0.8
 # A GPU's rough eager speed, which decides only whether a run lasts long enough to repay its compilation.
 GPU_ACTIVATIONS_PER_S = 5e10
 GPU_PASS_S = 0.005
-COMPILE_ABOVE_S = 300.0
+FOLDING_SLOWDOWN = 1.7  # uncompiled ghost BN copies its input and output when a pass holds several groups
+COMPILE_ABOVE_S = 50.0
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,13 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, world: World, st
     useful = min(PASS_ACTIVATIONS[device.type] // footprint.activations, PASS_PIXEL_BYTES // canvas_bytes)
     images = placement.micro_batch or min(useful, fitting)
     micro_batch = spec.group if traits.form.one_group else max(1, min(images, share) // spec.group) * spec.group
+    if cuda and not placement.micro_batch:
+        micro_batch = equal_micro_batch(spec, placement, world.rank, micro_batch)
 
     if split:  # the ranks exchange activations in every pass
         micro_batch = min(world.gather(micro_batch))
 
-    step_s = max(share * footprint.activations / GPU_ACTIVATIONS_PER_S, GPU_PASS_S * share / micro_batch)
+    step_s = eager_step_s(spec, footprint, share, micro_batch)
     # On a CPU, compiled BN is slower than the stock kernels.
     wanted = cuda and step_s * steps > COMPILE_ABOVE_S if placement.compile is None else placement.compile
     workers = placement.loader_workers
@@ -90,6 +94,14 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, world: World, st
     )
     usable = (path for path in placement.fast_paths or () if path != CUDA_GRAPHS or _passes_are_alike(spec))
     return Compute(weight_type, autocast, micro_batch, compiled, workers, threads, tuple(usable) if cuda else ())
+
+
+def eager_step_s(spec: RunSpec, footprint: Footprint, share: int, micro_batch: int) -> float:
+    """Roughly how long a GPU takes over `share` images, uncompiled and on the stock path."""
+    kernels_s = share * footprint.activations / GPU_ACTIVATIONS_PER_S
+    if micro_batch > spec.group:
+        kernels_s *= FOLDING_SLOWDOWN
+    return max(kernels_s, GPU_PASS_S * share / micro_batch)
 
 
 def _passes_are_alike(spec: RunSpec) -> bool:
