@@ -16,7 +16,7 @@ OPTIONS = set --; \
 	set -- "$$@" $${LB_SCALE:+--scale "$$LB_SCALE"} $${LB_CLUSTER:+--cluster "$$LB_CLUSTER"} $${LB_ONLY:+--only "$$LB_ONLY"} \
 	$${LB_SEEDS:+--seeds "$$LB_SEEDS"} $${LB_RESULTS:+--results "$$LB_RESULTS"};
 
-.PHONY: help demo reproduce-table tables plots report test test-slow test-slurm soak lint bench gpu-bundle gpu-check lock install install-dev
+.PHONY: help demo reproduce-table tables plots report test test-slow test-gpu test-slurm soak lint bench gpu-bundle gpu-check lock install install-dev
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -42,6 +42,9 @@ test: install-dev ## the quick tests: no root, SLURM, GPU or download
 
 test-slow: install-dev ## compiled training, full-size networks, every table at smoke scale, and installing from a wheel
 	$(PYTHON) -m pytest -n 2 -m slow
+
+test-gpu: install-dev ## the GPU tests, on two simulated H100s (needs g++)
+	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 -m gpu
 
 test-slurm: install-dev ## start a private SLURM cluster (needs root on Debian), test on it and stop it
 	tests/slurm/with-cluster.sh $(PYTHON) -m pytest -m slurm

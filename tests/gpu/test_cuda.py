@@ -1,6 +1,8 @@
-"""The CUDA path against the CPU's, and NCCL. `make gpu-check` runs these."""
+"""The CUDA path against the CPU's, and NCCL. `make gpu-check` runs these on a GPU, `make test-gpu` on a
+simulated one."""
 
 import copy
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -40,6 +42,17 @@ def losses_without_waiting(trainer):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     return [each[0].item() for each in totals]
+
+
+@contextmanager
+def connected(folder):
+    """A world of one rank, joined through NCCL."""
+    world = World(device=torch.device("cuda", 0))
+    connect(world, meet(world, folder / "address.json", LOOPBACK))
+    try:
+        yield world
+    finally:
+        distributed.destroy_process_group()
 
 
 def same(ours, theirs, tolerance=1e-8):
@@ -84,31 +97,25 @@ def test_an_fp16_overflow_skips_the_update(photo_pack, monkeypatch):
 
 
 def test_a_step_through_nccl(photo_pack, tmp_path):
-    spec, world = make_spec(**CASES[0]), World(device=torch.device("cuda", 0))
+    spec = make_spec(**CASES[0])
     expected = trained(spec, photo_pack, "cpu")
-    connect(world, meet(world, tmp_path / "address.json", LOOPBACK))
-    try:
+    with connected(tmp_path) as world:
         same(trained(spec, photo_pack, "cuda", micro_batch=16), expected)
         reports = Reports(world)
         for step in (1, 2):
             reports.send(step, torch.tensor([step, 0, 0], dtype=torch.float64, device="cuda"), False, False)
         assert [report.loss_sum for report in reports.receive(everything=False)] == [1]
         assert [report.loss_sum for report in reports.receive(everything=True)] == [2]
-    finally:
-        distributed.destroy_process_group()
 
 
 def test_the_default_path_of_many_gpus_compiled_split_into_buckets_and_in_mixed_precision(photo_pack, tmp_path):
     spec = make_spec(precision="mixed", model_args={"width": 192, "zero_gamma": False}, optimizer={"lr": 0.002})
-    expected, world = trained(spec, photo_pack, "cpu", steps=5)[0], World(device=torch.device("cuda", 0))
-    connect(world, meet(world, tmp_path / "address.json", LOOPBACK))
-    try:
+    expected = trained(spec, photo_pack, "cpu", steps=5)[0]
+    with connected(tmp_path):
         trainer = make_trainer(spec, photo_pack, "cuda", compile=True, micro_batch=8)
         if trainer.loss_scale:
             trainer.loss_scale.state[0] = 2.0**10
         assert losses_without_waiting(trainer) == pytest.approx(expected, rel=0.03)
-    finally:
-        distributed.destroy_process_group()
 
 
 def test_a_run_paused_on_one_gpu_and_resumed_on_all_is_the_cpus(photo_pack, tmp_path, monkeypatch):

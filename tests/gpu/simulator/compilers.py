@@ -1,0 +1,38 @@
+"""Code that would be compiled for the GPU: torch.compile's graphs, and Triton's kernels."""
+
+import torch
+
+from simulator import kernels, state
+
+inductor = torch._TorchCompileInductorWrapper.__call__
+
+
+def run_graphs_uncompiled():
+    """torch.compile traces, splits and differentiates as usual. Its graphs then run an operator at a time."""
+
+    def without_inductor(self, graph, inputs, **_):
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._TorchCompileInductorWrapper.__call__ = without_inductor
+
+
+def adapt_triton():
+    """Triton's interpreter works on the device's memory in place, and graphs record its launches."""
+    from triton.runtime.interpreter import GridExecutor
+
+    interpret = GridExecutor.__call__
+
+    def launch(self, *args, **kwargs):
+        tensors = kernels.tensors_in((args, kwargs))
+        if not any(tensor.is_cuda for tensor in tensors):
+            return interpret(self, *args, **kwargs)
+        if not all(tensor.is_cuda for tensor in tensors):
+            raise ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?) ({state.caller()})")
+        state.launched(f"triton {self.fn.__name__}")
+        host_args, host_kwargs = kernels.map_tensors(kernels.host_view, ((self, *args), kwargs))
+        if state.capture:
+            state.capture.before_launch(tensors)
+            state.capture.record(interpret, host_args, host_kwargs, None)
+        return interpret(*host_args, **host_kwargs)
+
+    GridExecutor.__call__ = launch
