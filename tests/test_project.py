@@ -18,7 +18,7 @@ LAYERS = [
     "api",
     "targets",
     "launch report",
-    "measure",
+    "measure trial",
     "train",
     "papers runfile",
     "data models optim sync",
@@ -26,7 +26,7 @@ LAYERS = [
     "store placement",
     "profile schedule",
     "spec spec_checks",
-    "recipe measures methods catalogue",
+    "recipe measures methods catalogue fast_paths",
     "settings files locks process pulse errors __init__",
 ]
 

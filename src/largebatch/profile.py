@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from largebatch.fast_paths import FastPath, named_in_environment
 from largebatch.settings import Settings, read_toml
 
 # These values become #SBATCH lines, where a line break would start a command.
@@ -29,6 +30,8 @@ class Site(Settings):
     max_retries: int = Field(3, ge=0)  # in a row, without a new checkpoint
     stall_timeout_s: float = Field(300, gt=0)
     startup_timeout_s: float = Field(1800, gt=0)
+    runs_per_gpu: int = Field(1, ge=1, le=64)  # small ones, on a local machine
+    fast_paths: tuple[FastPath, ...] | None = None  # to be used without a trial; None: those that win theirs
 
 
 class Profile(Site):
@@ -40,7 +43,6 @@ class Profile(Site):
     sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Flag | bool | int] = Field(default_factory=dict)
 
     gpus_per_node: int = Field(ge=0, le=1024)  # 0: ranks run on CPUs
-    runs_per_gpu: int = Field(1, ge=1, le=64)  # small ones, on a local machine
     gpu_flag: Literal["gpus-per-node", "gres", "gpus-per-task", "none"] = "gpus-per-node"
     gpu_type: Flag | None = None  # SLURM's name for it, to ask for that type
     gpu_model: str | None = None  # for estimates
@@ -110,10 +112,15 @@ def load_profile(path: Path) -> Profile:
     def absolute(given: Path) -> Path:
         return (path.parent / Path(os.path.expandvars(given)).expanduser()).resolve()
 
-    return profile.replace(
+    return _with_environment(profile).replace(
         data={name: absolute(pack) for name, pack in profile.data.items()},
         checkpoint_folder=profile.checkpoint_folder and absolute(profile.checkpoint_folder),
     )
+
+
+def _with_environment(profile: Profile) -> Profile:
+    named = named_in_environment()
+    return profile if named is None else profile.replace(fast_paths=named)
 
 
 def usable_cores() -> int:
@@ -130,4 +137,5 @@ def this_machine() -> Profile:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = min(gpus, sum(name not in ("", "-1") for name in visible.split(",")))
     model = names[0].strip() if gpus else None
-    return Profile(scheduler="local", gpus_per_node=min(gpus, cores), gpu_model=model, cpus_per_node=cores)
+    profile = Profile(scheduler="local", gpus_per_node=min(gpus, cores), gpu_model=model, cpus_per_node=cores)
+    return _with_environment(profile)

@@ -1,9 +1,15 @@
 """Memory that a rank shares with its watchdog: signs of life one way, a request to stop the other."""
 
 import mmap
+import signal
 from enum import IntEnum
 
 _BEATS, _PHASE, _STOP = range(3)
+STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+
+
+class Stopped(Exception):
+    """The rank was asked to stop."""
 
 
 class Phase(IntEnum):

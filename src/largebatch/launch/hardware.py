@@ -28,6 +28,8 @@ def _host(profile: Profile) -> list[str] | None:
 
 def setup_of(profile: Profile, choices: str = "", look_up_host: bool = True) -> Setup:
     host = _host(profile) if look_up_host else None
+    if profile.gpus_per_node and profile.fast_paths is not None:
+        choices = ", ".join(filter(None, [choices, f"fast_paths = {sorted(profile.fast_paths)}"]))
     return Setup(
         site=digest(profile.model_dump(include=HARDWARE_FIELDS)),
         host=None if host is None else digest(host),

@@ -16,16 +16,18 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 import largebatch.measure.run
-import largebatch.measure.timing  # noqa: F401 (for the ranks to inherit)
+import largebatch.measure.timing
+import largebatch.trial.choice  # noqa: F401 (for the ranks to inherit)
 from largebatch.catalogue import TORCHVISION_MODELS
 from largebatch.launch import failures
 from largebatch.launch.failures import Failure
 from largebatch.launch.retry import blocked_by_parent, judge
 from largebatch.launch.seat import Seat
 from largebatch.launch.slots import Slots
-from largebatch.launch.watchdog import BUSY, STOP_SIGNALS
+from largebatch.launch.watchdog import BUSY
 from largebatch.launch.worker import run_rank
 from largebatch.process import die_with_parent
+from largebatch.pulse import STOP_SIGNALS
 from largebatch.task import Task
 
 FROM_TORCHVISION = {*TORCHVISION_MODELS, "resnet-50", "resnet-101", "resnet-152", "mask-rcnn", "mask-rcnn-tiny"}

@@ -15,12 +15,11 @@ from typing import NoReturn
 from largebatch.launch.failures import Failure
 from largebatch.process import die_with_parent
 from largebatch.profile import Site
-from largebatch.pulse import Phase, Pulse
+from largebatch.pulse import STOP_SIGNALS, Phase, Pulse
 from largebatch.store import Run
 from largebatch.task import Task
 
 FAILED, BUSY = 1, 3  # exit statuses
-STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 POLL_S = 0.02
 MIN_MEETING_S = 60.0
 PEER_GRACE_S = 3.0  # for the rank that is to blame to say so, before this one's exit ends the job

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from largebatch.data.decoded import best_pack
 from largebatch.data.staging import stage
@@ -17,9 +18,12 @@ from largebatch.launch.rank_setup import device_for, join_ranks, own_scratch, se
 from largebatch.launch.seat import Seat, slurm_seat
 from largebatch.launch.watchdog import BUSY, FAILED, patience_s, supervise
 from largebatch.locks import Busy
-from largebatch.pulse import Phase, Pulse
+from largebatch.pulse import Phase, Pulse, Stopped
 from largebatch.store import read_rows
 from largebatch.task import Task
+
+if TYPE_CHECKING:
+    from largebatch.sync.world import World
 
 # Only sockets can be slowed.
 NCCL_OVER_ONE_SOCKET: dict[str, str | int] = {
@@ -77,10 +81,7 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
     if task.module_folders:
         sys.path[:0] = map(str, task.module_folders)
         os.chdir(task.module_folders[0])  # the files that the model reads were frozen with it
-    from largebatch.measure.run import measure
-    from largebatch.measure.timing import time_steps
     from largebatch.sync.world import World
-    from largebatch.train.loop import train
 
     world = World(seat.rank, seat.ranks, device_for(task.placement, seat))
     launch: dict[str, object] = {"job_id": seat.job_id, "nodes": seat.nodes, "transport": None}
@@ -96,8 +97,27 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
             task = replace(
                 task, placement=replace(task.placement, micro_batch=int(task.run.micro_batch_limit.read_text()))
             )
-        work = measure if task.spec.measure else time_steps if task.spec.timing else train
-        print(work(replace(task, pack=pack), world, pulse, launch))
+        print(_work(replace(task, pack=pack), world, pulse, launch))
+
+
+def _work(task: Task, world: "World", pulse: Pulse, launch: dict[str, object]) -> str:
+    """Choose the fast paths and do the job. Returns its outcome."""
+    from largebatch.measure.run import measure
+    from largebatch.measure.timing import time_steps
+    from largebatch.train.loop import train
+    from largebatch.trial.choice import fast_paths_chosen
+
+    work = measure if task.spec.measure else time_steps if task.spec.timing else train
+    if world.device.type == "cpu":
+        return work(task, world, pulse, launch)
+    try:
+        with fast_paths_chosen(task, world, pulse) as (placed, choice):
+            if choice.note and world.leader:
+                print(choice.note)
+            record = {"fast_paths_note": choice.note, "fast_paths_trial": choice.trial_file}
+            return work(placed, world, pulse, launch | record)
+    except Stopped:
+        return "stopped"
 
 
 if __name__ == "__main__":

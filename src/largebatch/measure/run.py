@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from largebatch.measure.sharpness import Function, sharpness
-from largebatch.measure.surface import Stopped, Surface, Vector
+from largebatch.measure.surface import Surface, Vector
 from largebatch.measures import Interpolation, Sharpness
-from largebatch.pulse import Pulse
+from largebatch.pulse import Pulse, Stopped
 from largebatch.sync.world import World
 from largebatch.task import Task
 from largebatch.train import checkpoint

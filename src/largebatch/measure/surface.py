@@ -12,7 +12,7 @@ from largebatch.data.canvases import Canvases, Order
 from largebatch.data.loader import Loader
 from largebatch.data.pack import Split
 from largebatch.models.probe import traits_of
-from largebatch.pulse import Phase, Pulse
+from largebatch.pulse import Phase, Pulse, Stopped
 from largebatch.store import Run
 from largebatch.sync.world import World
 from largebatch.task import Task
@@ -21,10 +21,6 @@ from largebatch.train.classification import Classification
 from largebatch.train.compute import choose, tune_process
 
 Vector = NDArray[np.float64]
-
-
-class Stopped(Exception):
-    """The rank was asked to stop."""
 
 
 class Surface:

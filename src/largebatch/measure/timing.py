@@ -26,14 +26,13 @@ from largebatch.cost.traffic import gradient_bytes
 from largebatch.data.handover import PREFETCH
 from largebatch.data.loader import Batch, Loader
 from largebatch.measure.allreduce import time_once
-from largebatch.measure.surface import Stopped
 from largebatch.measures import Timing
-from largebatch.placement import Placement
-from largebatch.pulse import Phase, Pulse
+from largebatch.pulse import Phase, Pulse, Stopped
 from largebatch.store import Run
 from largebatch.sync import connections
 from largebatch.sync.world import World
 from largebatch.task import Task
+from largebatch.train.alone import Alone, task_alone
 from largebatch.train.attempt import Attempt
 from largebatch.train.logs import CsvLog
 from largebatch.train.loop import Outcome
@@ -50,6 +49,7 @@ RECORDED = (
     "transport",
     "number_type",
     "compiled",
+    "fast_paths",
     "micro_batch",
     "shares",
     "all_reduce",
@@ -61,12 +61,6 @@ Rows = list[dict[str, Any]]
 
 def _rounded_up(count: float, unit: int) -> int:
     return math.ceil(count / unit) * unit
-
-
-class Alone(World):
-    @property
-    def connected(self) -> bool:
-        return False
 
 
 class Timed(Trainer):
@@ -138,20 +132,11 @@ class Timed(Trainer):
 
 def _alone(task: Task, together: Timed) -> Timed:
     """This rank's share of the run, as a run of its own."""
-    spec, compute = task.spec, together.compute
+    spec = task.spec
     share = sum(map(len, together.passes))
     dense_batch = spec.dense_batch and share * spec.dense_batch // spec.batch
-    own = spec.replace(batch=share, ghost_batch=spec.group, dense_batch=dense_batch, sync=None, timing=None)
-    if spec.precision == "mixed" and compute.autocast_type is None:  # some methods rule out fp16
-        own = own.replace(precision="float32")
-    placement = Placement(
-        task.placement.device,
-        cores_per_rank=task.placement.cores_per_rank,
-        micro_batch=compute.micro_batch,
-        compile=compute.compile,
-        loader_workers=0,
-    )
-    return Timed(replace(task, spec=own, placement=placement), Alone(device=together.world.device), together.pulse)
+    own = task_alone(task, together.compute, batch=share, dense_batch=dense_batch)
+    return Timed(own, Alone(device=together.world.device), together.pulse)
 
 
 def _time(trainer: Timed, loads: bool, steps: int, world: World) -> tuple[float, float]:

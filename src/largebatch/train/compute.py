@@ -92,7 +92,7 @@ def choose(spec: RunSpec, placement: Placement, traits: Traits, world: World, st
     threads = (
         1 if cuda else min(placement.cores_per_rank, 1 + micro_batch * footprint.activations // THREAD_ACTIVATIONS)
     )
-    usable = (path for path in placement.fast_paths or () if path != CUDA_GRAPHS or _passes_are_alike(spec))
+    usable = (path for path in placement.fast_paths or () if path != CUDA_GRAPHS or passes_are_alike(spec))
     return Compute(weight_type, autocast, micro_batch, compiled, workers, threads, tuple(usable) if cuda else ())
 
 
@@ -104,7 +104,7 @@ def eager_step_s(spec: RunSpec, footprint: Footprint, share: int, micro_batch: i
     return max(kernels_s, GPU_PASS_S * share / micro_batch)
 
 
-def _passes_are_alike(spec: RunSpec) -> bool:
+def passes_are_alike(spec: RunSpec) -> bool:
     """Whether one recording can stand for them all. An outside model may decide things in Python."""
     unusual = spec.detects or spec.adversarial or spec.conservative or spec.dense_rates or spec.sync
     return bool(spec.network) and not unusual
