@@ -55,7 +55,7 @@ def test_each_form_is_torchs_convolution(
 
 def test_a_stem_in_half_precision_gets_channels_for_tensor_cores():
     stem, images = convolution.Convolution(3, 8, 7, 2, 3), torch.randn(2, 3, 16, 16)
-    shapes = []
+    stem.space_to_depth, shapes = True, []
     noting = torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(saved.shape), lambda _: None)
     with noting, torch.autocast("cpu", torch.bfloat16):
         ours = stem(images)

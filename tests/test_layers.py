@@ -61,19 +61,6 @@ def test_bfloat16_keeps_its_type_and_layout_and_gets_float32_statistics(form):
     torch.testing.assert_close(statistics, slow_ghost(inputs.float(), 2, None, None)[1])
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-@pytest.mark.parametrize("training", [True, False])
-def test_ghost_norm_adds_and_rectifies_as_separate_layers_do(training, dtype):
-    stock, context = nn.BatchNorm2d(3).to(dtype).train(training), PassContext(4)
-    ghost.use_ghost_norm(layer := copy.deepcopy(stock), context)
-    context.begin(torch.arange(8))
-    inputs, shortcut, upstream = (torch.randn(8, 3, 5, 6, dtype=dtype, requires_grad=True) for _ in range(3))
-    ours = ghost.rectified(layer, inputs.mT, shortcut.mT).mT  # in neither of the usual layouts
-    theirs = (torch.cat([stock(group) for group in inputs.chunk(2)]) + shortcut).relu()
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(each, [inputs, shortcut], upstream) for each in (ours, theirs)))
-
-
 @given(st.integers(1, 5), st.integers(0, 3), st.sampled_from([1, 3]), st.sampled_from([torch.uint8, torch.float32]))
 def test_the_cpus_crop_is_the_gpus(count, spare, channels, dtype):
     images = torch.randint(256, (count, 4 + spare, 4 + spare, channels)).to(dtype)
@@ -99,7 +86,7 @@ def test_the_mean_of_the_ranks_running_statistics_is_the_sequential_one(rule, mo
             for number, part in enumerate(passes(spec, rank, ranks, micro_groups * spec.group)):
                 context.begin(torch.tensor(part))
                 layer(batch[part.start : part.stop])
-                running.absorb(context.statistics, range(part.start // 8, part.stop // 8), step, number == 0)
+                running.absorb(context.statistics, torch.tensor(part[::8]) // 8, step, number == 0)
         shares.append(torch.stack(running.shares(len(steps))))
     for batch in steps:
         if rule == "per-group":  # Hoffer's code forwards the groups in turn
@@ -125,7 +112,7 @@ def test_the_form_for_skipped_layers_is_the_same_update_when_none_is_skipped(rul
         for step, group in itertools.product(range(2), range(5)):
             context.begin(torch.arange(8))
             layer(batch[8 * group : 8 * group + 8])
-            running.absorb(context.statistics, range(group, group + 1), step, group == 0)
+            running.absorb(context.statistics, torch.tensor([group]), step, group == 0)
         results.append(running.shares(2))
     torch.testing.assert_close(*results)
 

@@ -1,19 +1,26 @@
-"""The Triton kernels against the stock ones: on a GPU (`make gpu-check`), or else in Triton's interpreter."""
+"""The Triton kernels against the stock layers: on a GPU (`make gpu-check`), or else in Triton's interpreter."""
 
 import os
+import re
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 import torch
-from support import make_spec, make_trainer
+from support import make_spec
+from torch import nn
 
+from largebatch.fast_paths import TRITON
 from largebatch.models import ghost
+from largebatch.models.build import Form, build_model
 
-ghost_triton = pytest.importorskip("largebatch.models.ghost_triton")
+triton = pytest.importorskip("triton")
+from largebatch.models.kernels import expansion, norm, pool, tiles  # noqa: E402
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter has no arithmetic in bf16
+TYPES = [(torch.float64, 1e-11), (HALF, 4 * torch.finfo(HALF).eps)]
 
 
 def runs_kernels(test):
@@ -22,66 +29,138 @@ def runs_kernels(test):
     )
 
 
-def stock(inputs, groups, weight, bias, eps, shortcut, relu):
-    outputs, statistics = ghost.by_chunks(inputs, groups, weight, bias, eps)
-    outputs = outputs if shortcut is None else outputs + shortcut
-    return outputs.relu() if relu else outputs, statistics
-
-
-def results(form, groups, relu, upstream, inputs, weight, bias, shortcut):
-    leaves = [each.requires_grad_() for each in (inputs, weight, bias, shortcut) if each is not None]
-    outputs, statistics = form(inputs, groups, weight, bias, 1e-5, shortcut, relu)
-    return [outputs, statistics, *torch.autograd.grad(outputs, leaves, upstream)]
-
-
-@runs_kernels
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 1e-5), (torch.float16, 2e-3)])
-@pytest.mark.parametrize(
-    ("shape", "groups", "affine", "add", "relu"),
-    [
-        ((6, 70, 9, 11), 2, True, True, True),  # ragged in rows, channels and parts
-        ((4, 16, 24, 24), 1, True, False, True),
-        ((15, 130), 3, False, False, False),
-        ((4, 3, 5, 5), 2, True, True, False),
-    ],
-)
-def test_the_kernels_are_the_stock_ones(shape, groups, affine, add, relu, dtype, tolerance):
+@pytest.fixture(autouse=True)
+def several_tiles_for_a_program(monkeypatch):
+    monkeypatch.setattr(tiles, "MIN_PROGRAMS", 4)
+    monkeypatch.setattr(tiles, "SUMMING_TURNS", 3)
     torch.manual_seed(0)
 
-    def images(mean=0):
-        return (torch.randn(shape) + mean).movedim(1, -1).contiguous().movedim(-1, 1).to(DEVICE, dtype)
 
-    weight, bias = (
-        torch.randn(2, shape[1]).to(DEVICE, torch.promote_types(dtype, torch.float32)) if affine else [None] * 2
-    )
-    given = images(), images(mean=30), weight, bias, images() if add else None
-    exact = results(stock, groups, relu, *(each if each is None else each.cpu().double().clone() for each in given))
-    ours = results(ghost_triton.by_triton, groups, relu, *given)
-    assert ours[0].dtype == dtype and ours[0].stride() == given[1].stride()
-    for one, other in zip(ours, exact, strict=True):
-        assert (one.cpu() - other).norm() < tolerance * other.norm()
+def random_images(shape, dtype, mean=0):
+    return (torch.randn(shape) + mean).movedim(1, -1).contiguous().movedim(-1, 1).to(dtype)
+
+
+def results(function, inputs, device, dtype=None):
+    """The outputs and the gradients. The first two outputs each get a gradient of their own."""
+    leaves = [None if each is None else each.to(device, dtype, copy=True).requires_grad_() for each in inputs]
+    outputs = function(*leaves)
+    generator = torch.Generator().manual_seed(1)
+    upstream = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in outputs[:2]]
+    return [*outputs, *torch.autograd.grad(outputs[:2], [each for each in leaves if each is not None], upstream)]
+
+
+def assert_same(ours, stock, inputs, tolerance):
+    exact = results(stock, inputs, "cpu", torch.float64)
+    for number, (one, other) in enumerate(zip(results(ours, inputs, DEVICE), exact, strict=True)):
+        assert one.shape == other.shape
+        assert (one.cpu() - other).norm() <= tolerance * other.norm(), f"result {number}"
+
+
+def affine_pair(channels, dtype):
+    """With negative weights, which turn pooling's order, and one of zero, which makes ties."""
+    weight, bias = torch.randn(2, channels).to(torch.promote_types(dtype, torch.float32))
+    weight[1], bias[1] = 0, 1
+    return weight, bias
 
 
 @runs_kernels
-def test_a_nan_passes_the_relu():
-    inputs = torch.randn(8, 4, device=DEVICE)
-    inputs[5, 2] = torch.nan
-    outputs, _ = ghost_triton.by_triton(inputs, 2, None, None, 1e-5, None, True)
-    assert outputs.isnan().nonzero().tolist() == [[row, 2] for row in range(4, 8)]
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+@pytest.mark.parametrize(
+    ("shape", "groups", "affine", "relu", "add", "pooling", "twins"),
+    [
+        ((6, 70, 9, 11), 2, True, True, True, None, True),  # ragged in rows, channels and parts
+        ((4, 16, 24, 24), 1, True, True, False, None, False),
+        ((30, 130), 10, False, False, False, None, False),
+        ((4, 3, 5, 5), 2, True, False, True, None, False),
+        ((4, 64, 12, 9), 2, True, True, False, nn.MaxPool2d(3, 2, 1), True),
+        ((2, 12, 8, 8), 1, True, True, False, nn.MaxPool2d(3, 2, ceil_mode=True), False),
+    ],
+)
+def test_ghost_norm_is_the_stock_layers(shape, groups, affine, relu, add, pooling, twins, dtype, tolerance):
+    def ours(inputs, shortcut, weight, bias):
+        window = pooling and pool.window_of(pooling, inputs)
+        outputs, twin, statistics = norm.ghost_norm(inputs, groups, weight, bias, 1e-5, relu, shortcut, window)
+        assert outputs.dtype == dtype
+        return outputs, twin if twins else outputs, statistics
+
+    def stock(inputs, shortcut, weight, bias):
+        outputs, statistics = ghost.by_chunks(inputs, groups, weight, bias, 1e-5)
+        outputs = pooling(outputs) if pooling else outputs + shortcut if add else outputs
+        outputs = outputs.relu() if relu else outputs
+        return outputs, outputs, statistics
+
+    parameters = affine_pair(shape[1], dtype) if affine else (None, None)
+    inputs = random_images(shape, dtype, mean=30), random_images(shape, dtype) if add else None, *parameters
+    assert_same(ours, stock, inputs, tolerance)
 
 
 @runs_kernels
-@pytest.mark.parametrize("compiled", [False, True])
-def test_training_with_the_kernels_is_the_same_run(compiled, photo_pack, monkeypatch):
-    spec = make_spec(model_args={"zero_gamma": False}, bn_update="per-group")
-    plain = make_trainer(spec, photo_pack)
-    monkeypatch.setenv(opt_in.VARIABLE, opt_in.TRITON)
-    fused = make_trainer(spec, photo_pack, DEVICE, compile=compiled)
-    assert DEVICE in fused.network.block[4].kernels
-    for _ in range(2):
-        torch.testing.assert_close(fused.step().cpu(), plain.step(), atol=1e-8, rtol=0)
-    states = [each.state_dict()["model"] for each in (fused, plain)]
-    torch.testing.assert_close(*states, atol=1e-8, rtol=0, check_device=False)
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+@pytest.mark.parametrize(
+    "layer",
+    [nn.MaxPool2d(3, 2), nn.MaxPool2d(2), nn.MaxPool2d(3, 1, 1), nn.MaxPool2d(2, 3, 1, ceil_mode=True)],
+    ids=["overlapping", "tiling", "dense", "with gaps"],
+)
+def test_max_pooling_is_torchs_with_ties_too(layer, dtype, tolerance):
+    images = random_images((3, 24, 11, 8), dtype).round()
+    assert_same(lambda x: [pool.max_pool(x, layer)], lambda x: [layer(x)], [images], tolerance)
+
+
+@runs_kernels
+@pytest.mark.parametrize(("narrow", "wide", "add"), [(16, 64, True), (64, 256, False), (256, 512, True)])
+def test_an_expansion_is_the_stock_layers(narrow, wide, add):
+    dtype, tolerance = TYPES[0] if INTERPRETED and narrow < 256 else TYPES[1]
+
+    def ours(images, shortcut, filters, weight, bias):
+        return expansion.expand(images, 2, filters, weight, bias, 1e-5, shortcut)
+
+    def stock(images, shortcut, filters, weight, bias):
+        outputs, statistics = ghost.by_chunks(nn.functional.conv2d(images, filters), 2, weight, bias, 1e-5)
+        outputs = (outputs + shortcut).relu() if add else outputs
+        return outputs, outputs, statistics
+
+    weight, bias = affine_pair(wide, dtype)
+    filters = (torch.randn(wide, narrow, 1, 1) / narrow**0.5).to(dtype).to(weight.dtype)
+    images, shortcut = random_images((4, narrow, 7, 5), dtype).relu(), random_images((4, wide, 7, 5), dtype)
+    assert_same(ours, stock, (images, shortcut if add else None, filters, weight, bias), tolerance)
+
+
+@runs_kernels
+def test_a_nan_passes_relu_and_pooling():
+    images, layer = torch.randn(4, 4, 2, 2, device=DEVICE), nn.MaxPool2d(2)
+    images[3, 2, 0, 1] = torch.nan
+    assert pool.max_pool(images, layer).isnan().nonzero().tolist() == [[3, 2, 0, 0]]
+    outputs = norm.ghost_norm(images, 2, None, None, 1e-5, True, None, pool.window_of(layer, images)).outputs
+    assert outputs.isnan().nonzero().tolist() == [[2, 2, 0, 0], [3, 2, 0, 0]]
+
+
+def one_pass(spec, images, fast_paths, compiled=False):
+    """The loss, the gradients and BN's statistics."""
+    model = build_model(spec, 7, Form(3, channels_last=not spec.own_model), fast_paths)
+    network = model.network.to(images.device, images.dtype)
+    images = images.contiguous() if spec.own_model else images
+    model.context.begin(torch.arange(len(images), device=images.device))
+    loss = (torch.compile(network, fullgraph=True, dynamic=False) if compiled else network)(images).logsumexp(1).sum()
+    gradients = torch.autograd.grad(loss, list(network.parameters()))
+    return loss, gradients, dict(model.context.statistics)
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("model", "side", "arguments", "compiled"),
+    [
+        ("resnet-tiny", 16, {"zero_gamma": False}, True),
+        ("alexnet-tiny", 28, {}, True),
+        ("keskar-c1", 32, {}, False),
+        ("resnet18", 33, {}, False),
+        ("user_models:Classic", 16, {}, False),
+    ],
+)
+def test_a_network_is_the_same_through_the_kernels(model, side, arguments, compiled):
+    spec = make_spec(model=model, image_size=side, model_args=arguments, batch=6, ghost_batch=3)
+    images = random_images((6, 3, side, side), torch.float64)
+    ours = one_pass(spec, images.to(DEVICE), (TRITON,), compiled)
+    torch.testing.assert_close(ours, one_pass(spec, images, ()), atol=1e-8, rtol=1e-8, check_device=False)
 
 
 @pytest.mark.slow
@@ -93,27 +172,44 @@ def test_all_of_that_in_the_interpreter(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "half"), [(90, "bf16"), (75, "fp16")])
-def test_the_kernels_compile_for_a_gpu(capability, half, monkeypatch, tmp_path):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_of_the_papers_networks_builds_without_spills(capability, monkeypatch, tmp_path):
     """Triton's compiler needs no device, and refuses much that its interpreter takes."""
-    import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    binaries = []
+    launches = {}
+    pointers = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8"}
 
-    def build(kernel, *arguments, grid, warmup, **constants):
-        given = dict(zip(kernel.arg_names, arguments, strict=False)) | constants
-        constants = {name: value for name, value in given.items() if not torch.is_tensor(value)}
-        pointers = {torch.float32: "*fp32", torch.bfloat16: f"*{half}"}
-        types = {name: "constexpr" if name in constants else pointers[given[name].dtype] for name in kernel.arg_names}
-        compiled = triton.compile(ASTSource(kernel, types, constants), GPUTarget("cuda", capability, 32))
-        binaries.append(compiled.asm["cubin"])
+    def note(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **named):
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+        types, constants, aligned = {}, {}, {}
+        for parameter in kernel.params:
+            value = given[parameter.name]
+            if parameter.is_constexpr or value is None:
+                types[parameter.name], constants[parameter.name] = "constexpr", value
+                continue
+            types[parameter.name] = pointers[value.dtype] if torch.is_tensor(value) else "i32"
+            if torch.is_tensor(value) or (value % 16 == 0 and not parameter.do_not_specialize):
+                aligned[(parameter.num,)] = [["tt.divisibility", 16]]
+        options = {"num_warps": num_warps, "num_stages": num_stages}
+        launches[repr((kernel.__name__, types, constants, options))] = (
+            ASTSource(kernel, types, constants, aligned),
+            options,
+        )
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    for kernel in (ghost_triton._sum_inputs, ghost_triton._normalise, ghost_triton._differentiate):
-        monkeypatch.setattr(kernel, "run", partial(build, kernel))
-    images = torch.zeros(64, 256, 14, 14, dtype=torch.bfloat16)
-    for shortcut in (None, images.clone()):
-        results(ghost_triton.by_triton, 2, True, images, images.clone(), torch.ones(256), torch.ones(256), shortcut)
-    assert len(binaries) == 8 and all(binaries)
+    monkeypatch.setattr(triton.JITFunction, "run", note)
+    monkeypatch.setattr(expansion, "MIN_VALUES", 0)
+    monkeypatch.setattr(expansion, "MIN_ROWS_PER_CHANNEL", 0)
+    for name, side in (("resnet-50", 224), ("alexnet-bn", 227), ("resnet-44", 32)):
+        with torch.autocast("cpu", torch.bfloat16):
+            one_pass(make_spec(model=name, image_size=side, ghost_batch=2), torch.zeros(2, 3, side, side), (TRITON,))
+
+    assert len({source.name for source, _ in launches.values()}) == 10
+    for key, (source, options) in launches.items():
+        built = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        (binary := tmp_path / "kernel.cubin").write_bytes(built.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+        assert re.findall(r"STACK:(\d+)", usage) == ["0"], key
+        assert built.metadata.shared <= 99 << 10, key  # what every GPU from compute capability 8.0 has

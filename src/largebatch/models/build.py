@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from largebatch.errors import UserError, unknown
-from largebatch.fast_paths import TRITON, FastPath
+from largebatch.fast_paths import SPACE_TO_DEPTH, TRITON, FastPath
 from largebatch.models.alexnet import alexnet, hoffer_alexnet, one_tower_alexnet, tiny_alexnet, two_tower_alexnet
 from largebatch.models.cifar import cifar_resnet, hoffer_shallow, keskar_shallow, vgg
 from largebatch.models.context import PassContext
+from largebatch.models.convolution import strided_stems
 from largebatch.models.dense import as_in_early_torch, as_in_keras, dense
 from largebatch.models.dropout import use_keyed_dropout
 from largebatch.models.ghost import use_ghost_norm
@@ -96,7 +97,14 @@ def build_model(spec: RunSpec, classes: int, form: Form, fast_paths: tuple[FastP
         use_keyed_dropout(network, context)
     if form.channels_last:
         network.to(memory_format=torch.channels_last)
-    return Model(network.train(), context, use_ghost_norm(network, context, TRITON in fast_paths))
+    norm_layers = use_ghost_norm(network, context)
+    for stem in strided_stems(network):
+        stem.space_to_depth = SPACE_TO_DEPTH in fast_paths
+    if TRITON in fast_paths:
+        from largebatch.models.fusion import use_kernels  # torch's CPU builds come without Triton
+
+        use_kernels(network, across_layers=not spec.own_model)
+    return Model(network.train(), context, norm_layers)
 
 
 def _factory(spec: RunSpec, channels: int) -> Callable[..., Any]:

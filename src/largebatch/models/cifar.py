@@ -1,10 +1,10 @@
 """The networks for 32x32 images of Keskar et al. and Hoffer et al., as their code defines them."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from largebatch.models.convolution import Convolution
 from largebatch.models.dense import as_in_early_torch, as_in_keras, dense_head
-from largebatch.models.resnet import residual
+from largebatch.models.resnet import BasicBlock
 
 DEEP_STACKS = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # filters, convolutions
 
@@ -45,17 +45,10 @@ def _normalised(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list
     return [convolution, nn.BatchNorm2d(outputs)]
 
 
-class _Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.residual = nn.Sequential(
-            *_normalised(inputs, outputs, 3, stride), nn.ReLU(True), *_normalised(outputs, outputs, 3)
-        )
-        self.shortcut = nn.Sequential(*(_normalised(inputs, outputs, 1, stride) if stride > 1 else []))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return residual(self.residual, features, self.shortcut(features))
+def _block(inputs: int, outputs: int) -> nn.Module:
+    stride = outputs // inputs
+    residual = nn.Sequential(*_normalised(inputs, outputs, 3, stride), nn.ReLU(True), *_normalised(outputs, outputs, 3))
+    return BasicBlock(residual, nn.Sequential(*(_normalised(inputs, outputs, 1, stride) if stride > 1 else [])))
 
 
 def cifar_resnet(num_classes: int, channels: int, blocks: int, width: int) -> nn.Module:
@@ -64,7 +57,7 @@ def cifar_resnet(num_classes: int, channels: int, blocks: int, width: int) -> nn
     return nn.Sequential(
         *_normalised(channels, width, 3),
         nn.ReLU(True),
-        *map(_Block, [width, *widths], widths),
+        *map(_block, [width, *widths], widths),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(widths[-1], num_classes),

@@ -14,6 +14,11 @@ class PassContext:
     masks_drawn: int = 0
     statistics: list[tuple[int, Tensor]] = field(default_factory=list)  # layer; groups x (mean, variance) x C
 
+    @property
+    def groups(self) -> int:
+        assert self.keys is not None
+        return len(self.keys) // self.group
+
     def begin(self, keys: Tensor) -> None:
         self.keys, self.masks_drawn, self.statistics = keys, 0, []
 

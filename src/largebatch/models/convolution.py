@@ -92,15 +92,20 @@ def by_space_to_depth(images: Tensor, weight: Tensor, bias: Tensor | None, strid
 class Convolution(nn.Conv2d):
     """For square, undilated filters."""
 
+    space_to_depth = False
+
     def forward(self, input: Tensor) -> Tensor:
-        device, stride, padding = input.device.type, self.stride[0], int(self.padding[0])
+        return self.convolve(input, self.bias)
+
+    def convolve(self, images: Tensor, bias: Tensor | None) -> Tensor:
+        device, stride, padding = images.device.type, self.stride[0], int(self.padding[0])
         if torch.is_autocast_enabled(device):
-            if self.in_channels < TENSOR_CORE_CHANNELS and stride > 1:
-                images = input.to(torch.get_autocast_dtype(device))
-                return by_space_to_depth(images, self.weight, self.bias, stride, padding)
-        elif device == "cpu" and not torch.compiler.is_compiling() and (form := self._form_for_cpu(input)):
-            return form(input, self.weight, self.bias, stride, padding)
-        return super().forward(input)
+            if self.space_to_depth:
+                images = images.to(torch.get_autocast_dtype(device))
+                return by_space_to_depth(images, self.weight, bias, stride, padding)
+        elif device == "cpu" and not torch.compiler.is_compiling() and (form := self._form_for_cpu(images)):
+            return form(images, self.weight, bias, stride, padding)
+        return self._conv_forward(images, self.weight, bias)
 
     def _form_for_cpu(self, images: Tensor) -> Callable[..., Tensor] | None:
         kernel, stride = self.kernel_size[0], self.stride[0]
@@ -112,3 +117,9 @@ class Convolution(nn.Conv2d):
         if stride > 1:
             return with_product_gradient
         return by_winograd if (kernel, self.padding[0]) == (3, 1) and images.shape[2] >= TILE else None
+
+
+def strided_stems(network: nn.Module) -> list[Convolution]:
+    """The convolutions that space-to-depth applies to."""
+    convolutions = [module for module in network.modules() if isinstance(module, Convolution)]
+    return [layer for layer in convolutions if layer.in_channels < TENSOR_CORE_CHANNELS and layer.stride[0] > 1]

@@ -1,10 +1,11 @@
 """Ghost batch normalisation (Hoffer et al. 2017, Algorithm 1): each group has its own statistics.
 
-The three forms below and `ghost_triton` are the same function. Each returns the output and, as groups x 2 x channels,
+The three forms below and the Triton kernels are the same function. Each returns the output and, as groups x 2 x channels,
 every group's mean and unbiased variance. `RunningStatistics` folds those into the layers' buffers.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +22,42 @@ def _statistics_type(inputs: Tensor) -> torch.dtype:
     return torch.promote_types(inputs.dtype, torch.float32)
 
 
+class _TextbookNorm(torch.autograd.Function):
+    """On groups x images x channels x anything. Its backward pass is two sums and one elementwise step, where
+    autograd's own would read the activations twice more."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+        values = inputs.to(weight.dtype)
+        variance, mean = torch.var_mean(values, _within_group(inputs), correction=0, keepdim=True)
+        inverse = torch.rsqrt(variance + eps)
+        ctx.save_for_backward(inputs, weight, mean, inverse)
+        ctx.mark_non_differentiable(mean, variance)
+        return ((values - mean) * (inverse * weight) + bias).to(inputs.dtype), mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        inputs, weight, mean, inverse = ctx.saved_tensors
+        gradient, centred = gradients[0].to(weight.dtype), inputs.to(weight.dtype) - mean
+        count = inputs.numel() // mean.numel()
+        of_bias = gradient.sum(_within_group(inputs), keepdim=True)
+        of_weight = (gradient * centred).sum(_within_group(inputs), keepdim=True) * inverse
+        of_inputs = (gradient - of_bias / count - centred * (of_weight * inverse / count)) * (inverse * weight)
+        return of_inputs.to(inputs.dtype), of_weight.sum((0, 1)), of_bias.sum((0, 1)), None
+
+
+def _within_group(grouped: Tensor) -> list[int]:
+    return [1, *range(3, grouped.dim())]
+
+
 def by_formula(inputs: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalised:
     """For torch.compile, which fuses it with its neighbours."""
-    grouped = inputs.unflatten(0, (groups, -1)).to(_statistics_type(inputs))
-    variance, mean = torch.var_mean(grouped, [1, *range(3, grouped.dim())], correction=0, keepdim=True)
-    per_channel = (-1, *[1] * (inputs.dim() - 2))
-    scale = torch.rsqrt(variance + eps)
-    outputs = (grouped - mean) * (scale if weight is None else scale * weight.view(per_channel))
-    if bias is not None:
-        outputs = outputs + bias.view(per_channel)
-    count = grouped.numel() // mean.numel()
-    statistics = torch.stack([mean.flatten(1), variance.flatten(1) * (count / (count - 1))], 1)
-    return outputs.flatten(0, 1).to(inputs.dtype), statistics.detach()
+    per_channel, exact = (inputs.shape[1], *[1] * (inputs.dim() - 2)), _statistics_type(inputs)
+    weight = inputs.new_ones(per_channel, dtype=exact) if weight is None else weight.view(per_channel)
+    bias = inputs.new_zeros(per_channel, dtype=exact) if bias is None else bias.view(per_channel)
+    outputs, mean, variance = _TextbookNorm.apply(inputs.unflatten(0, (groups, -1)), weight, bias, eps)
+    count = inputs.numel() // mean.numel()
+    return outputs.flatten(0, 1), torch.stack([mean.flatten(1), variance.flatten(1) * (count / (count - 1))], 1)
 
 
 def by_folding(inputs: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalised:
@@ -58,53 +83,31 @@ def by_chunks(inputs: Tensor, groups: int, weight: Tensor | None, bias: Tensor |
     return torch.cat(outputs) if groups > 1 else outputs[0], statistics
 
 
-def _finished(outputs: Tensor, shortcut: Tensor | None, relu: bool) -> Tensor:
-    outputs = outputs if shortcut is None else outputs.add_(shortcut)
-    return outputs.relu_() if relu else outputs
-
-
 class Ghost(_BatchNorm):
     context: PassContext
     layer: int
-    kernels: dict[str, Callable[..., Normalised]]  # by device type: forms that also add and rectify
+    kernel: Callable[..., Normalised] | None = None  # takes the place of the forms above
 
-    def forward(self, input: Tensor, shortcut: Tensor | None = None, relu: bool = False) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             untracked = self.running_mean is None
-            outputs = functional.batch_norm(
+            return functional.batch_norm(
                 input, self.running_mean, self.running_var, self.weight, self.bias, untracked, 0.0, self.eps
             )
-            return _finished(outputs, shortcut, relu)
-        assert self.context.keys is not None
-        groups = len(self.context.keys) // self.context.group
-        if kernel := self.kernels.get(input.device.type):
-            outputs, statistics = kernel(input, groups, self.weight, self.bias, self.eps, shortcut, relu)
-        else:
-            if torch.compiler.is_compiling():
-                normalise = by_formula
-            else:
-                normalise = by_folding if input.is_cuda and groups > 1 else by_chunks
-            outputs, statistics = normalise(input, groups, self.weight, self.bias, self.eps)
-            outputs = _finished(outputs, shortcut, relu)
-        if self.running_mean is not None:
-            self.context.statistics.append((self.layer, statistics))
+        outputs, statistics = self._form(input)(input, self.context.groups, self.weight, self.bias, self.eps)
+        self.record(statistics)
         return outputs
 
+    def _form(self, inputs: Tensor) -> Callable[..., Normalised]:
+        if self.kernel:
+            return self.kernel
+        if torch.compiler.is_compiling():
+            return by_formula
+        return by_folding if inputs.is_cuda and self.context.groups > 1 else by_chunks
 
-def rectified(norm: nn.Module, inputs: Tensor, shortcut: Tensor | None = None) -> Tensor:
-    """relu(norm(inputs) + shortcut), in one call where `norm` can fuse them."""
-    outputs: Tensor = (
-        norm(inputs, shortcut, True) if isinstance(norm, Ghost) else _finished(norm(inputs), shortcut, True)
-    )
-    return outputs
-
-
-def _kernels(triton: bool) -> dict[str, Callable[..., Normalised]]:
-    if not triton:
-        return {}
-    from largebatch.models.ghost_triton import by_triton  # torch's CPU builds come without Triton
-
-    return {"cuda": by_triton}
+    def record(self, statistics: Tensor) -> None:
+        if self.running_mean is not None:
+            self.context.statistics.append((self.layer, statistics))
 
 
 def _watch(module: _BatchNorm, context: PassContext, layer: int) -> None:
@@ -118,15 +121,13 @@ def _watch(module: _BatchNorm, context: PassContext, layer: int) -> None:
     module.register_forward_pre_hook(record)
 
 
-def use_ghost_norm(
-    model: nn.Module, context: PassContext, triton: bool = False
-) -> list[tuple[_BatchNorm, float | None]]:
+def use_ghost_norm(model: nn.Module, context: PassContext) -> list[tuple[_BatchNorm, float | None]]:
     """Convert every BN layer in place. Returns the layers, as `statistics` numbers them, with their momenta."""
     layers = [(module, module.momentum) for module in model.modules() if isinstance(module, _BatchNorm)]
     for layer, (module, _) in enumerate(layers):
         if any(type(module).forward is stock.forward for stock in STOCK_LAYERS):
             mix_in(module, Ghost)
-            vars(module).update(context=context, layer=layer, kernels=_kernels(triton))
+            vars(module).update(context=context, layer=layer)
         else:
             _watch(module, context, layer)
     return layers

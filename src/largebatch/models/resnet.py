@@ -4,32 +4,19 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from largebatch.models.context import mix_in
 from largebatch.models.convolution import Convolution
-from largebatch.models.ghost import rectified
 
 
-class Fused(nn.Module):
-    """The forward of torchvision's Bottleneck, with each ReLU and the add handed to the BN before them."""
+class BasicBlock(nn.Module):
+    """`residual` is a convolution, BN, ReLU, a convolution and BN. `shortcut` is empty, or a convolution and BN."""
 
-    conv1: nn.Module
-    conv2: nn.Module
-    conv3: nn.Module
-    bn1: nn.Module
-    bn2: nn.Module
-    bn3: nn.Module
-    downsample: nn.Module | None
+    def __init__(self, residual: nn.Sequential, shortcut: nn.Sequential) -> None:
+        super().__init__()
+        self.residual, self.shortcut = residual, shortcut
 
     def forward(self, features: Tensor) -> Tensor:
-        narrow = rectified(self.bn2, self.conv2(rectified(self.bn1, self.conv1(features))))
-        shortcut = features if self.downsample is None else self.downsample(features)
-        return rectified(self.bn3, self.conv3(narrow), shortcut)
-
-
-def residual(layers: nn.Sequential, features: Tensor, shortcut: Tensor) -> Tensor:
-    """A basic block, whose `layers` are a convolution, BN, ReLU, a convolution and BN."""
-    first, first_norm, _, second, second_norm = layers
-    return rectified(second_norm, second(rectified(first_norm, first(features))), shortcut)
+        outputs: Tensor = self.residual(features).add_(self.shortcut(features))
+        return outputs.relu_()
 
 
 def resnet(depth: int, num_classes: int, stride: str, zero_gamma: bool, flavor: str) -> nn.Module:
@@ -54,9 +41,7 @@ def resnet(depth: int, num_classes: int, stride: str, zero_gamma: bool, flavor: 
             if isinstance(module, nn.Conv2d | nn.Linear):
                 nn.init.kaiming_normal_(module.weight, mode="fan_in")  # Caffe's "msra" filler
     for module in model.modules():
-        if isinstance(module, models.resnet.Bottleneck):
-            mix_in(module, Fused)
-        elif isinstance(module, nn.Conv2d):
+        if isinstance(module, nn.Conv2d):
             module.__class__ = Convolution
     # The same function, in which ReLU sees a quarter of the pixels.
     model.relu, model.maxpool = nn.Identity(), nn.Sequential(model.maxpool, nn.ReLU())
@@ -93,6 +78,8 @@ class TinyResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.stem(images)
-        features = residual(self.block, features, features)
+        return self.classify(self.block(features).add_(features).relu_())
+
+    def classify(self, features: Tensor) -> Tensor:
         logits: Tensor = self.fc(self.pool(features).movedim(1, -1).flatten(1))  # no copy in channels-last
         return logits

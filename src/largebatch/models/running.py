@@ -28,8 +28,8 @@ class RunningStatistics:
         self.may_skip = may_skip
         self._origins: dict[int, Tensor] = {}  # with `may_skip`, each layer's r as the step began
 
-    def absorb(self, statistics: list[tuple[int, Tensor]], groups: range, step: int, first_pass: bool) -> None:
-        """Add one forward pass, which held `groups` of the step's batch."""
+    def absorb(self, statistics: list[tuple[int, Tensor]], groups: Tensor, step: int, first_pass: bool) -> None:
+        """Add one forward pass, which held the step's groups of these numbers."""
         calls = defaultdict(list)
         for layer, values in statistics:
             calls[layer].append(values)
@@ -54,13 +54,13 @@ class RunningStatistics:
             update = (values * weights).sum(0).split([len(buffer) for buffer in buffers])
             torch._foreach_add_(buffers, update, alpha=self.ranks)
 
-    def _weights(self, momentum: float | None, groups: range, step: int, like: Tensor) -> tuple[float, Tensor | float]:
+    def _weights(self, momentum: float | None, groups: Tensor, step: int, like: Tensor) -> tuple[float, Tensor | float]:
         """The factor on the old value, and on each group's statistics."""
         if momentum is None:  # torch's cumulative average
             return step / (step + 1), 1 / ((step + 1) * self.groups)
         if not self.per_group:
             return 1 - momentum, momentum / self.groups
-        later = self.groups - 1 - torch.arange(groups.start, groups.stop, dtype=like.dtype, device=like.device)
+        later = self.groups - 1 - groups.to(like.dtype)
         return (1 - momentum) ** self.groups, momentum * (1 - momentum) ** later[:, None]
 
     def _buffers(self, layers: list[int] | range) -> list[Tensor]:

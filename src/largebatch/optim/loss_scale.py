@@ -22,5 +22,5 @@ class LossScale:
         calm = self.state[1] + 1
         grow = calm >= GROWTH_STEPS
         factor = torch.where(overflow, 0.5, torch.where(grow, 2.0, 1.0))
-        self.state = torch.stack([self.scale * factor, calm * ~(overflow | grow)])
+        self.state.copy_(torch.stack([self.scale * factor, calm * ~(overflow | grow)]))  # a CUDA graph reads it here
         return overflow.float()

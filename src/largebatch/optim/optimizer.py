@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from largebatch.optim.lars import adapt, norms, trust_ratios
+from largebatch.optim.lars import Factors, adapt, norms, trust_ratios
 from largebatch.recipe import LARS, SGD, Adam
 
 NORM_LAYERS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -56,6 +56,7 @@ class Optimizer:
         self.previous_lr = 0.0
         self.slots: dict[str, _Slot] = {}
         self.groups: dict[tuple[float, bool], list[_Slot]] = {}  # by weight decay and whether LARS adapts
+        self._factors: dict[tuple[str, ...], Factors] = {}
         for name, kind in parameter_kinds(network).items():
             if only is not None and name not in only:
                 continue
@@ -77,6 +78,7 @@ class Optimizer:
             )
             for name, slot in self.slots.items()
         }
+        twin._factors = {}
         twin.groups = {key: [twin.slots[slot.name] for slot in group] for key, group in self.groups.items()}
         return twin
 
@@ -131,13 +133,21 @@ class Optimizer:
             return
         inside = settings.rule.lr_in_buffer if isinstance(settings, LARS) else settings.lr_in_buffer
         if isinstance(settings, LARS) and adapted:
-            adapt(settings.rule, weights, gradients, lr, decay)
+            adapt(settings.rule, weights, gradients, lr, decay, self._factors_for(slots))
             decay = 0.0
         if inside:
             torch._foreach_mul_(gradients, lr)
             lr, decay = 1.0, decay * lr
         shared |= {"momentum": settings.momentum, "nesterov": isinstance(settings, SGD) and settings.nesterov}
         sgd(weights, gradients, first, lr=lr, weight_decay=decay, dampening=0.0, **shared)
+
+    def _factors_for(self, slots: list[_Slot]) -> Factors:
+        names = tuple(slot.name for slot in slots)
+        if names not in self._factors:
+            if len(self._factors) >= len(self.groups):  # a model that skips layers brings ever new sets
+                self._factors.clear()
+            self._factors[names] = Factors([slot.weight for slot in slots])
+        return self._factors[names]
 
     def state_dict(self) -> dict[str, Any]:
         return {"previous_lr": self.previous_lr, "slots": {name: slot.state for name, slot in self.slots.items()}}

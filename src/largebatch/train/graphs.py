@@ -1,43 +1,81 @@
-"""A forward and backward pass as one CUDA graph, for steps so small that launching their kernels takes longest."""
+"""Forward and backward passes as CUDA graphs, for steps whose kernels take longer to launch than to run.
 
+The graphs gather the gradients in one buffer. All that involves other ranks stays outside them.
+"""
+
+import copy
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from largebatch.data.loader import Batch
+from largebatch.optim.flat import FlatBuffer
 
-Pass = Callable[[Batch], tuple[Tensor, Tensor]]
+Tensors = tuple[Tensor, ...]
 
 
-class GraphedPass:
-    """The first call runs as usual, and so compiles and chooses kernels. The second is recorded, and from then on
-    the recording is replayed. Every call must do the same work, and start with no gradients."""
+@dataclass(frozen=True)
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    results: Tensors
+
+
+class GraphedPasses:
+    """The first pass of each size runs as usual, and so compiles and chooses kernels. Later ones replay a recording.
+
+    Passes of one size must do the same work, but for a step's first, which is recorded apart.
+    """
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        self.weights = list(weights)
+        self._weights = [weight for weight in weights if weight.requires_grad]
+        self._gradients = FlatBuffer(self._weights)
         self._stream = torch.cuda.Stream()  # the default one cannot be recorded
-        self._batch: Batch | None = None
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._pool = torch.cuda.graph_pool_handle()  # the recordings never run at once, and share their memory
+        self._inputs: dict[int, Tensors] = {}  # by the size of the pass
+        self._recordings: dict[tuple[int, bool], _Recording] = {}
 
-    def __call__(self, work: Pass, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The next call overwrites the results and the gradients."""
-        if self._batch is None:
-            self._batch = Batch(*(each.clone() for each in batch))
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                results = work(self._batch)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return results
-        for recorded, given in zip(self._batch, batch, strict=True):
+    def run(self, work: Callable[..., Tensors], inputs: Tensors, first: bool) -> Tensors:
+        """`work(*inputs)` is a forward and a backward pass. The next call overwrites its results."""
+        size = len(inputs[0])
+        if size not in self._inputs:
+            self._inputs[size] = copy.deepcopy(inputs)  # which keeps the strides that compiled code is made for
+            return self._warm_up(work, self._inputs[size], first)
+        for recorded, given in zip(self._inputs[size], inputs, strict=True):
             recorded.copy_(given)
-        if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
-            # The loader's thread may pin memory meanwhile, which the default mode forbids.
-            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._results = work(self._batch)
-            self._gradients = [weight.grad for weight in self.weights]
-        self._graph.replay()
-        for weight, gradient in zip(self.weights, self._gradients, strict=True):
+        if (size, first) not in self._recordings:
+            self._recordings[size, first] = self._record(work, self._inputs[size], first)
+        recording = self._recordings[size, first]
+        recording.graph.replay()
+        return recording.results
+
+    def hand_over(self, all_reduce: Callable[[Tensor], object], ranks: int) -> None:
+        """After a step's last pass: give the weights the mean of the ranks' gradients."""
+        flat = self._gradients.blocks.view(-1)
+        all_reduce(flat)
+        if ranks > 1:
+            flat.div_(ranks)
+        for weight, gradient in zip(self._weights, self._gradients.views, strict=True):
             weight.grad = gradient
-        return self._results
+
+    def _warm_up(self, work: Callable[..., Tensors], inputs: Tensors, first: bool) -> Tensors:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            results = self._gather(work, inputs, first)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return results
+
+    def _record(self, work: Callable[..., Tensors], inputs: Tensors, first: bool) -> _Recording:
+        graph = torch.cuda.CUDAGraph()
+        # The loader's thread and NCCL's watchdog may call CUDA meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            results = self._gather(work, inputs, first)
+        return _Recording(graph, results)
+
+    def _gather(self, work: Callable[..., Tensors], inputs: Tensors, first: bool) -> Tensors:
+        results = work(*inputs)
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        (torch._foreach_copy_ if first else torch._foreach_add_)(self._gradients.views, gradients)
+        for weight in self._weights:
+            weight.grad = None
+        return results

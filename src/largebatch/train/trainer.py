@@ -32,7 +32,7 @@ from largebatch.train import probes
 from largebatch.train.checkpoint import on_cpu
 from largebatch.train.classification import Classification
 from largebatch.train.compute import choose, tune_process
-from largebatch.train.graphs import GraphedPass
+from largebatch.train.graphs import GraphedPasses
 
 if TYPE_CHECKING:
     from largebatch.train.detection import Detection
@@ -77,11 +77,13 @@ class Trainer:
             torch._dynamo.config.suppress_errors = not spec.network  # an outside model may not compile
             self.objective.compile(dynamic=False)
         algorithm = task.placement.all_reduce
-        if not spec.sums_gradients:  # as DDP does, since a model may draw from a generator that we do not seed
+        self._graphs = GraphedPasses(self.network.parameters()) if CUDA_GRAPHS in compute.fast_paths else None
+        if self._graphs or not spec.sums_gradients:
+            # As DDP does, since a model may draw from a generator that we do not seed.
             world.share([*self.network.parameters(), *self.network.buffers()])
         self.combiner = combiner_for(spec.sync, task.placement, self.network, self.optimizers, world)
         self._parallel = None
-        if world.connected and spec.sums_gradients and task.placement.parallel == "data":
+        if world.connected and spec.sums_gradients and task.placement.parallel == "data" and not self._graphs:
             self._parallel = data_parallel(
                 self.objective, spec.sync, self.combiner, algorithm, self.traits.unused_parameters
             )
@@ -91,7 +93,8 @@ class Trainer:
         self._rounds = [list(parts) for _, parts in groupby(self.passes, lambda part: part.start // between_updates)]
         self._training = self.objective.training_batches(self.passes, lambda: range(self.steps_done, self.total_steps))
         self._batches: Iterator[Batch] | None = None
-        self._graph = GraphedPass(self.network.parameters()) if CUDA_GRAPHS in compute.fast_paths else None
+        groups = torch.arange(spec.groups, device=world.device)
+        self._groups_of = {part: groups[part.start // spec.group : part.stop // spec.group] for part in self.passes}
 
     def _optimizers(self) -> tuple[Optimizer, Optimizer | None]:
         """The second is the dense layers', if they have a batch of their own."""
@@ -151,16 +154,19 @@ class Trainer:
         """Add the gradient of these passes on all ranks. Without `totals`, logs and BN buffers leave them out."""
         for part in parts:
             self.pulse.beat(Phase.STARTING if self._steps_here < WARM_STEPS else Phase.STEPPING)
-            work, batch = partial(self._pass, part, part == parts[-1], totals is not None), next(batches)
-            loss, errors = self._graph(work, batch) if self._graph else work(batch)
+            work = partial(self._pass, part, part == parts[-1], totals is not None)
+            inputs = (*next(batches), self._groups_of[part])
+            loss, errors = self._graphs.run(work, inputs, part == parts[0]) if self._graphs else work(*inputs)
             if totals is not None:
                 totals[0] += loss
                 totals[1] += errors
+        if self._graphs:
+            self._graphs.hand_over(self.combiner.all_reduce, self.world.size)
 
-    def _pass(self, part: range, last: bool, counts: bool, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _pass(self, part: range, last: bool, counts: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
         """Forward and backward. The ranks combine their gradients in the `last` pass, and BN's buffers take in one
-        that `counts`."""
-        spec = self.spec
+        that `counts`. The inputs are a batch's fields, and then the numbers of its BN groups."""
+        spec, (*batch, groups) = self.spec, inputs
         # DDP averages over ranks, and the loss is the mean over the global batch (Goyal et al., remark 3).
         weight: Tensor | float = self.world.size / spec.batch
         if self.loss_scale:
@@ -172,7 +178,6 @@ class Trainer:
             statistics = list(self.objective.context.statistics)  # a layer may run again in the backward pass
             (loss * weight).backward()
         if counts:
-            groups = range(part.start // spec.group, part.stop // spec.group)
             self.statistics.absorb(statistics, groups, self.steps_done, part == self.passes[0])
         return loss.detach(), errors
 
