@@ -187,6 +187,11 @@ class Run:
         paths = self.attempt_paths()
         return read_json(paths[-1]) if paths else None
 
+    def was_simulated(self) -> bool:
+        """Whether any of it ran on the tests' simulated GPU, whose times say nothing of any hardware."""
+        devices = (device for path in self.attempt_paths() for device in read_json(path).get("devices", ()))
+        return any(device.startswith("simulated") for device in devices)
+
     @property
     def scratch_link(self) -> Path:
         """Where the site keeps the checkpoints of an unfinished run, if not in its folder."""

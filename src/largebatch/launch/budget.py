@@ -44,7 +44,7 @@ def speeds(plan: Plan, model: Model | None = None) -> dict[str, Speed]:
     """By run id. An outside model that has neither run nor been checked has none."""
     own, by_kind = {}, {}
     for planned in plan.runs:
-        if row := last_row(planned.task.run.metrics_csv):
+        if (row := last_row(planned.task.run.metrics_csv)) and not planned.task.run.was_simulated():
             own[planned.task.run.id] = by_kind[(*_kind(planned)[:-1], int(row["ranks"]))] = float(row["images_per_s"])
     found, model = {}, model or model_of(plan)
     for planned in plan.runs:
