@@ -32,13 +32,13 @@ class Observation:
 
     @classmethod
     def of(cls, run: Run) -> Self | None:
-        """None for a timing that tells nothing of the hardware: it is unfinished, slowed, split or crowded."""
+        """None for a timing that tells nothing of the hardware: unfinished, slowed, split, crowded or simulated."""
         result, setup, rounds = run.result(), run.setup(), read_rows(run.log("timing"))
         if not (result and setup and rounds) or result["shared_cores"] or result["parallel"] != "data":
             return None
         spec = RunSpec.parse(run.record()["spec"])
         assert spec.timing
-        if spec.timing.link_mbit:
+        if spec.timing.link_mbit or run.was_simulated():
             return None
         placement = replace(
             placed_on(setup, spec.timing.ranks),

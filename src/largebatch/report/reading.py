@@ -11,6 +11,8 @@ from typing import Any
 from largebatch.papers.metrics import Metric
 from largebatch.store import DataRecord, Run, Setup
 
+TIMED_COLUMNS = ("images_per_s", "data_wait_s", "train_s", "seconds", "gpu_hours")  # a simulated run has none
+
 Columns = dict[str, tuple[str, ...]]
 
 
@@ -39,6 +41,10 @@ class Logs:
     def setup(self) -> Setup | None:
         return self.run.setup() if "setup" in self.record else None
 
+    @cached_property
+    def simulated(self) -> bool:
+        return self.run.was_simulated()
+
     def _table(self, log: str) -> Columns:
         if log not in self._tables:
             path = self.run.log(log)
@@ -53,6 +59,8 @@ class Logs:
 
     def column(self, log: str, name: str, tensor: str | None = None) -> list[float]:
         """Empty if there is none. `seconds` and `gpu_hours` are those of training, up to each epoch's end."""
+        if name in TIMED_COLUMNS and self.simulated:
+            return []
         if name == "seconds":
             return list(accumulate(self.column(log, "train_s")))
         if name == "gpu_hours":

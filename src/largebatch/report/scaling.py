@@ -75,9 +75,12 @@ def _epochs(run: Run) -> Iterator[dict[str, Any]]:
 def measure(stores: Sequence[Store]) -> pd.DataFrame:
     """A point for each set-up, batch and placement: the median of its epochs."""
     folders = [path.parent for store in dict.fromkeys(stores) for path in sorted(store.root.glob("runs/*/spec.json"))]
-    epochs = pd.DataFrame([epoch for folder in folders for epoch in _epochs(Run(folder))])
+    timed = [run for run in map(Run, folders) if not run.was_simulated()]
+    epochs = pd.DataFrame([epoch for run in timed for epoch in _epochs(run)])
     if epochs.empty:
-        raise UserError(f"no run in {', '.join(str(store.root) for store in stores)} has trained a whole epoch")
+        roots = ", ".join(str(store.root) for store in stores)
+        where = " on real hardware" if len(timed) < len(folders) else ""
+        raise UserError(f"no run in {roots} has trained a whole epoch{where}")
     keys = [*SETUP, "batch", "ranks", "network"]
     epochs = epochs[~epochs["start_up"] | epochs.groupby(keys)["start_up"].transform("all")]
     points = epochs.groupby(keys, as_index=False).agg(

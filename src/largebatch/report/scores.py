@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from largebatch import catalogue
 from largebatch.papers.published import Published
 from largebatch.papers.table import Cell, Table
-from largebatch.report.reading import Damaged, Logs
+from largebatch.report.reading import TIMED_COLUMNS, Damaged, Logs
 from largebatch.report.timings import Timings, Whereabouts
 from largebatch.spec import PARENT_FIELDS, RunSpec
 from largebatch.store import DataRecord, Store
@@ -92,7 +92,7 @@ class Scorer:
         wanted = {**table.fingerprints, **self.fingerprints}
         chosen = {names: _choose_data(names, list(runs), wanted.get(names), notes) for names, runs in found.items()}
         timed = [run for names, runs in found.items() for run in runs if run.data == chosen[names] and run.setup]
-        timings = Timings(timed, self.here, notes)
+        timings = Timings([run for run in timed if not run.simulated], self.here, notes)
         cells = [self._score(table, cell, chosen[lineage(cell.spec)], timings) for cell in table.cells]
         _to_units(cells, timings, chosen)
         if timings.model and (first := next((each for each in cells if each.state == "predicted"), None)):
@@ -103,6 +103,8 @@ class Scorer:
         if table.scale != "paper":
             models = ", ".join(dict.fromkeys(cell.spec.model for cell in table.cells))
             notes.append(SCALE_NOTES[table.scale].format(models=models))
+        if any(run.simulated for runs in found.values() for run in runs):
+            notes.append("Some runs were made on a simulated GPU. Their times are left out.")
         if any("superseded" in score.states for score in cells):
             notes.append("Superseded runs were trained before a fix that changes their results, and are not scored.")
         return Scores(replace(table, fingerprints=_fingerprints(chosen)), cells, notes)
@@ -201,6 +203,8 @@ def _read_into(score: Score, run: Logs, spec: RunSpec) -> str:
         value = run.value(score.cell.metric)
     except Damaged:
         return "with a damaged log"
+    if value is None and run.simulated and score.cell.metric.column in TIMED_COLUMNS:
+        return "simulated"
     if value is None:
         return "short of the target" if score.cell.metric.target else "without this value"
     score.values.append(value)
