@@ -1,7 +1,6 @@
 """The Triton kernels against the stock layers: on a GPU (`make gpu-check`), or else in Triton's interpreter."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -20,6 +19,7 @@ from largebatch.models.kernels import expansion, norm, pool, tiles  # noqa: E402
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter has no arithmetic in bf16
+SHARED_BYTES = 99 << 10  # what every GPU from compute capability 8.0 has for a program
 TYPES = [(torch.float64, 1e-11), (HALF, 4 * torch.finfo(HALF).eps)]
 
 
@@ -207,9 +207,11 @@ def test_every_kernel_of_the_papers_networks_builds_without_spills(capability, m
             one_pass(make_spec(model=name, image_size=side, ghost_batch=2), torch.zeros(2, 3, side, side), (TRITON,))
 
     assert len({source.name for source, _ in launches.values()}) == 10
+    faults = []
     for key, (source, options) in launches.items():
         built = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         (binary := tmp_path / "kernel.cubin").write_bytes(built.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
-        assert re.findall(r"STACK:(\d+)", usage) == ["0"], key
-        assert built.metadata.shared <= 99 << 10, key  # what every GPU from compute capability 8.0 has
+        if "STACK:0 " not in usage or built.metadata.shared > SHARED_BYTES:
+            faults.append((key, usage, built.metadata.shared))
+    assert not faults

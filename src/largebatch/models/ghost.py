@@ -1,7 +1,7 @@
 """Ghost batch normalisation (Hoffer et al. 2017, Algorithm 1): each group has its own statistics.
 
-The three forms below and the Triton kernels are the same function. Each returns the output and, as groups x 2 x channels,
-every group's mean and unbiased variance. `RunningStatistics` folds those into the layers' buffers.
+The three forms below and the Triton kernels are the same function. Each returns the output and, as groups x 2 x
+channels, every group's mean and unbiased variance. `RunningStatistics` folds those into the layers' buffers.
 """
 
 from collections.abc import Callable

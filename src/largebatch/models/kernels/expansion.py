@@ -30,7 +30,7 @@ def repays(pixels: int, groups: int, narrow: int, wide: int) -> bool:
 
 
 class _Expansion(torch.autograd.Function):
-    """On groups x rows x channels. The per-group vectors are columns over the wide channels, or rows over the narrow."""
+    """On groups x rows x channels. In the terms above, `matrix` is W, `centre` is μ and `projected` is W C."""
 
     @staticmethod
     def forward(
