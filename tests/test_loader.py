@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import make_spec
+from support import ROOT, make_spec
 
 from largebatch.cli import main
 from largebatch.data import crops, draws, images, jpeg, loader
@@ -92,8 +92,8 @@ def test_a_slow_reader_gets_batches_that_workers_have_not_overwritten(split, mon
 
 
 def test_slots_are_used_again():
-    slots = Slots(1)
-    assert len({slots.take(0, (size, 4)).start for size in [8, 8, 3] * 10}) == PREFETCH + 1
+    slots = Slots()
+    assert len({slots.take((size, 4)).start for size in [8, 8, 3] * 10}) == PREFETCH + 1
 
 
 def test_validation_repeats_in_order_also_after_an_unfinished_pass(photo_pack):
@@ -181,6 +181,39 @@ def test_workers_outlast_a_warning_and_end_with_the_iteration(split):
         subprocess.run([sys.executable, "-Sc", f"import os; os.kill({worker.pid}, {int(number)})"], check=True)
     assert len(list(batches)) == 6
     assert worker.exitcode == 0
+
+
+def test_a_dead_worker_is_reported(split):
+    others = set(multiprocessing.active_children())
+    batches = iter(make_loader(split, make_spec(), workers=1))
+    next(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    worker.kill()
+    with pytest.raises(RuntimeError, match="a loader worker has died"):
+        list(batches)
+
+
+def test_with_a_fork_server_the_rank_never_forks_and_its_workers_outlast_a_warning_but_not_the_rank(photo_pack):
+    script = f"""
+import os, signal
+from pathlib import Path
+from test_loader import Split, assert_same, make_loader, make_spec
+from largebatch.data.workers import start_fork_server
+signal.signal(signal.SIGUSR2, lambda *_: None)
+start_fork_server()
+del os.fork
+split = Split(Path({str(photo_pack)!r}), "train", 100)
+batches = iter(make_loader(split, make_spec(), steps=range(20), workers=2))
+first = [next(batches), next(batches)]
+os.killpg(0, signal.SIGUSR2)
+assert_same(first + list(batches), make_loader(split, make_spec(), steps=range(20)))
+next(unfinished := iter(make_loader(split, make_spec(), workers=2)))
+os._exit(0)
+"""
+    # The call returns only when every process that holds the output has ended.
+    options = {"cwd": ROOT / "tests", "process_group": 0, "capture_output": True, "text": True, "timeout": 120}
+    done = subprocess.run([sys.executable, "-c", script], **options)
+    assert done.returncode == 0, done.stderr
 
 
 def test_python_exits_in_the_middle_of_an_epoch(photo_pack):

@@ -21,44 +21,44 @@ _CLOSE_ON_EXEC = 1
 
 
 class Slot(NamedTuple):
-    worker: int
     start: int
     shape: tuple[int, ...]
 
 
 class Slots:
-    """Made before the workers are forked.
+    """One worker's slots. The parent makes their file, and the worker opens it by its descriptor.
 
-    A DataLoader gives a worker its next order just as it yields one of that worker's batches. So with one slot
-    more than PREFETCH, the parent has until it asks for another batch to copy the last.
+    A worker gets its next order just as one of its batches is yielded. So with one slot more than PREFETCH, the
+    parent has until it asks for another batch to copy the last.
     """
 
-    def __init__(self, workers: int) -> None:
-        self._files = [self._memory_file() for _ in range(workers)]
-        self._mapped = [np.empty(0, np.uint8)] * workers
-        self._used: deque[range] = deque()  # each worker has its own copy
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _memory_file() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor)
+        self._mapped = np.empty(0, np.uint8)
+        self._used: deque[range] = deque()
 
-    def _memory_file(self) -> int:
-        # Some builds of Python lack os.memfd_create.
-        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"largebatch-loader", _CLOSE_ON_EXEC)
-        if descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memory for a loader worker")
-        weakref.finalize(self, os.close, descriptor)
-        return descriptor
-
-    def take(self, worker: int, shape: tuple[int, ...]) -> Slot:
-        """The worker's oldest slot, or a new one while it has too few or if that one is too small."""
+    def take(self, shape: tuple[int, ...]) -> Slot:
+        """The oldest slot, or a new one while there are too few or if that one is too small."""
         size = math.prod(shape)
         span = self._used.popleft() if len(self._used) > PREFETCH else range(0)
         if len(span) < size:
-            end = os.fstat(self._files[worker]).st_size
+            end = os.fstat(self.descriptor).st_size
             span = range(end, end + size)
-            os.ftruncate(self._files[worker], span.stop)
+            os.ftruncate(self.descriptor, span.stop)
         self._used.append(span)
-        return Slot(worker, span.start, shape)
+        return Slot(span.start, shape)
 
     def pixels(self, slot: Slot) -> Pixels:
         end = slot.start + math.prod(slot.shape)
-        if len(self._mapped[slot.worker]) < end:
-            self._mapped[slot.worker] = np.frombuffer(mmap.mmap(self._files[slot.worker], 0), np.uint8)
-        return self._mapped[slot.worker][slot.start : end].reshape(slot.shape)
+        if len(self._mapped) < end:
+            self._mapped = np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8)
+        return self._mapped[slot.start : end].reshape(slot.shape)
+
+
+def _memory_file() -> int:
+    # Some builds of Python lack os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"largebatch-loader", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memory for a loader worker")
+    return descriptor

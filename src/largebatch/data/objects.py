@@ -74,7 +74,12 @@ def write_objects(pack: Path, split: str, table: pa.Table) -> int:
 
 class Objects:
     def __init__(self, pack: Path, split: str) -> None:
+        self._arguments = (pack, split)
         self._table = pa.ipc.open_file(pa.memory_map(str(objects_path(pack, split)))).read_all()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker that is sent these maps the file for itself."""
+        return Objects, self._arguments
 
     def __getitem__(self, row: int) -> Annotated:
         image: Annotated = self._table.slice(row, 1).to_pylist()[0]

@@ -45,6 +45,7 @@ class Split:
     """Random access to one split of a pack, or to `limit` images evenly spaced through it."""
 
     def __init__(self, pack: Path, split: str, limit: int | None = None) -> None:
+        self._arguments = (pack, split, limit)
         self.header = read_header(pack)
         self._bytes: memoryview | _MappedFile
         if self.header.compressed:
@@ -60,6 +61,10 @@ class Split:
             index = index.take(np.arange(limit) * count // limit, axis=1)
         self.labels: NDArray[np.int64] = index[0]
         self._starts, self._ends = index[1:]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker that is sent a split maps the files for itself."""
+        return Split, self._arguments
 
     def __len__(self) -> int:
         return len(self.labels)

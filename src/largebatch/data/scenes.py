@@ -1,6 +1,7 @@
 """Loading for detection: whole images with their objects, which the network then resizes and pads."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,14 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from largebatch.data import cocotools, draws, images
 from largebatch.data.canvases import DECODING_ERRORS, Order, damaged
-from largebatch.data.loader import Orders, to_device, worker_pool
+from largebatch.data.handover import Slots
+from largebatch.data.loader import to_device
 from largebatch.data.objects import Annotated, Objects
 from largebatch.data.pack import Split
-from largebatch.errors import UserError
+from largebatch.data.workers import Orders, WorkerPool
 
 MIN_SIDE = 1e-2  # pixels; a narrower box could lose its width to float32's rounding
 
@@ -40,7 +41,7 @@ def grouped_by_shape(shuffled: NDArray[np.intp], upright: NDArray[np.bool_], gro
     return shuffled[np.argsort(places, kind="stable")]
 
 
-class Scenes(Dataset[list[Arrays] | UserError]):
+class Scenes:
     def __init__(self, pack: Path, split: str, limit: int | None, flips: bool = False) -> None:
         self.split, self.objects, self.flips = Split(pack, split, limit), Objects(pack, split), flips
         self.masks = bool(self.split.header.objects and self.split.header.objects.masks)
@@ -54,8 +55,7 @@ class Scenes(Dataset[list[Arrays] | UserError]):
     def upright(self) -> NDArray[np.bool_]:
         return self.objects.upright()[self.split.labels]
 
-    def __getitem__(self, order: Order) -> list[Arrays] | UserError:
-        """An error is returned. Raised in a worker, it would reach the parent wrapped in a traceback."""
+    def __getitem__(self, order: Order) -> list[Arrays]:
         flips = np.zeros(len(order.indices), bool)
         if self.flips and order.epoch is not None:
             flips = draws.uniform(order.seed, draws.Stream.SHIFT, order.epoch, order.positions, 1)[:, 0] < 0.5
@@ -64,7 +64,7 @@ class Scenes(Dataset[list[Arrays] | UserError]):
             try:
                 image = self.split.image(index)
             except DECODING_ERRORS as error:
-                return damaged(index, error)
+                raise damaged(index, error) from error
             pixels = np.array(images.to_pixels(image.transpose(images.MIRROR) if flip else image))
             scenes.append({"pixels": pixels} | ({} if order.epoch is None else self._target(index, flip)))
         return scenes
@@ -88,14 +88,18 @@ class Scenes(Dataset[list[Arrays] | UserError]):
         return target
 
 
+def _load(scenes: Scenes, order: Order, _: Slots) -> list[Arrays]:
+    """Scenes differ in size, so a worker sends them whole."""
+    return scenes[order]
+
+
 class SceneLoader:
     def __init__(self, scenes: Scenes, orders: Orders, device: torch.device, workers: int, lasting: bool) -> None:
         self.scenes, self.orders, self.device = scenes, orders, device
-        self._pool = worker_pool(scenes, orders, workers, lasting) if workers else None
+        self._pool = WorkerPool(partial(_load, scenes), orders, workers, lasting) if workers else None
 
     def __iter__(self) -> Iterator[SceneBatch]:
-        for loaded in map(self.scenes.__getitem__, self.orders()) if self._pool is None else self._pool:
-            if isinstance(loaded, UserError):
-                raise loaded
+        results = (result for result, _ in self._pool) if self._pool else map(self.scenes.__getitem__, self.orders())
+        for loaded in results:
             moved = [{name: to_device(torch.from_numpy(a), self.device) for name, a in each.items()} for each in loaded]
             yield SceneBatch([each.pop("pixels") for each in moved], moved)

@@ -81,8 +81,11 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
     if task.module_folders:
         sys.path[:0] = map(str, task.module_folders)
         os.chdir(task.module_folders[0])  # the files that the model reads were frozen with it
+    from largebatch.data.workers import start_fork_server
     from largebatch.sync.world import World
 
+    if seat.ranks > 1:
+        start_fork_server()
     world = World(seat.rank, seat.ranks, device_for(task.placement, seat))
     launch: dict[str, object] = {"job_id": seat.job_id, "nodes": seat.nodes, "transport": None}
     if seat.ranks > 1:
