@@ -16,7 +16,7 @@ OPTIONS = set --; \
 	set -- "$$@" $${LB_SCALE:+--scale "$$LB_SCALE"} $${LB_CLUSTER:+--cluster "$$LB_CLUSTER"} $${LB_ONLY:+--only "$$LB_ONLY"} \
 	$${LB_SEEDS:+--seeds "$$LB_SEEDS"} $${LB_RESULTS:+--results "$$LB_RESULTS"};
 
-.PHONY: help demo reproduce-table tables plots report test test-slow test-gpu test-slurm soak lint bench gpu-bundle gpu-check lock install install-dev
+.PHONY: help demo reproduce-table tables plots report test test-slow test-gpu test-slurm soak lint bench gpu-budget gpu-bundle gpu-check lock install install-dev
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -59,6 +59,9 @@ lint: install-dev ## ruff and mypy
 
 bench: install ## time training against torchvision loops [ONLY=one row] [DATA=folder of JPEGs]
 	$(PYTHON) benchmarks/training.py $${LB_ONLY:+"$$LB_ONLY"} $${LB_DATA:+--images "$$LB_DATA"}
+
+gpu-budget: install ## count the bytes and kernels of a pass on an H100, with no GPU [ONLY=resnet-50]
+	@tests/gpu/simulate $(PYTHON) tests/gpu/budget.py $${LB_ONLY:+--network "$$LB_ONLY"}
 
 gpu-bundle: ## download into .wheels/ what gpu-check needs on a machine with torch, Python 3.12 and no network
 	python3 tools/bundle_wheels.py download

@@ -22,7 +22,7 @@ class Card:
 
 CARDS = {
     "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 80),
-    "v100": Card("Tesla V100-SXM2-32GB", (7, 0), 80, 32),  # has no bf16, so it trains in fp16
+    "t4": Card("Tesla T4", (7, 5), 40, 15),  # has no bf16, so it trains in fp16
     "mi300x": Card("AMD Instinct MI300X", (9, 4), 304, 192, amd="gfx942"),
 }
 

@@ -82,12 +82,10 @@ def _replace(module, **replacements):
 def _replace_bindings():
     """Dynamo keys its rules by these objects, so each must be a Python function of its own."""
     card = cards.chosen()
-    architectures = f"gfx90a {card.amd}" if card.amd else "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100"
     _replace(
         torch._C,
         _cuda_init=initialise,
         _cuda_getDeviceCount=count_devices,
-        _cuda_getArchFlags=lambda: architectures,
         _cuda_getDevice=lambda: library.get_device(),
         _cuda_setDevice=set_device,
         _cuda_getCurrentStream=lambda index: (library.get_stream(), index, streams.CUDA),
@@ -121,6 +119,7 @@ def _replace_bindings():
     torch.UntypedStorage.__new__ = staticmethod(new_storage)
     if card.amd:
         _replace(torch.version, cuda=None, hip="7.0.0")
+        _replace(torch._C, _cuda_getArchFlags=lambda: f"gfx90a {card.amd}")
 
 
 def install():
