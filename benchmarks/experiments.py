@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,11 +49,13 @@ def _long(spec: RunSpec) -> RunSpec:
     return spec.replace(epochs=LONG_RUN_EPOCHS, interpolation="bilinear", optimizer={"lr": 0.01})
 
 
+_RESNET = goyal.recipe("paper")
 _CIFAR = hoffer.methods(hoffer.networks("paper")["ResNet-44"], 4096)
 _ALEXNET = Setting("AlexNet-BN", 4096, "lars", 10, 0, 100).spec("paper")
 EXPERIMENTS = {
-    "resnet-50": Experiment("ResNet-50 from JPEGs", _long(goyal.recipe("paper").replace(batch=8192)), 32768, 256),
-    "alexnet": Experiment("AlexNet-BN with LARS from a decoded pack", _long(_ALEXNET), 32768, 4096),
+    "resnet-50": Experiment("ResNet-50 from JPEGs", _long(_RESNET.replace(batch=2048)), 16384, 256),
+    "resnet-50-32": Experiment("ResNet-50 from JPEGs", _long(_RESNET.replace(batch=32)), 16384, 32),
+    "alexnet": Experiment("AlexNet-BN with LARS from a decoded pack", _long(_ALEXNET), 16384, 4096),
     "cifar-128": Experiment("Hoffer's ResNet-44 on CIFAR", _long(_CIFAR["SB"]), 50_000, 128),
     "cifar-4096": Experiment("Hoffer's ResNet-44 on CIFAR", _long(_CIFAR[hoffer.ADAPTED]), 50_000, 4096),
 }
@@ -91,7 +94,7 @@ def make_data(experiment: Experiment, photos: Path | None, folder: Path) -> Data
     return Data(description, best_pack(pack, transform), best_pack(pack, transform))
 
 
-def our_task(spec: RunSpec, pack: Path, folder: Path, **placed: int) -> Task:
+def our_task(spec: RunSpec, pack: Path, folder: Path, **placed: Any) -> Task:
     return Task(spec, Run(folder), pack, Placement(device().type, cores_per_rank=usable_cores(), **placed))
 
 

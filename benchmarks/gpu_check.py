@@ -1,59 +1,150 @@
-"""The tests of CUDA, NCCL and the opt-in paths, then their speed, within ten minutes on one GPU."""
+"""The GPU tests, the races against the fastest peers, and a trial of the fast paths, within ten minutes on one GPU.
+
+The file of figures is written again after every result, so a check that is cut short loses nothing.
+"""
 
 import argparse
+import importlib.util
+import os
 import re
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
-from race import Rules
-from training import OURS, machine, measure, ours_failed
+from experiments import EXPERIMENTS, device, our_task, sized
+from race import Rules, race_as_ready
+from rows import NO_GHOST, OUR_VARIANTS, OURS, Row
+from training import machine
 
 from largebatch.files import write_json
+from largebatch.profile import usable_cores
+from largebatch.pulse import Stopped
+from largebatch.trial.isolation import CandidateFailed
+from largebatch.trial.run import try_fast_paths
 
+ROOT = Path(__file__).parents[1]
 # A process for each, since a faulty kernel spoils all that follow it.
-TESTS = {"default paths": "gpu/test_cuda.py", "triton": "test_triton.py", "cuda-graphs": "test_graphs.py"}
-TESTS_LIMIT_S = 200
-ROW_LIMITS_S = {"cifar-128": 380, "resnet-50": 570}  # from the start. `make bench` has every peer, and no limit.
+TESTS = {"stock path": "gpu/test_cuda.py", "triton": "test_triton.py", "cuda-graphs": "gpu/test_graphs.py"}
+TESTS_LIMIT_S, LIMIT_S = 300, 570  # from the start
+GRAPHED_PEER = "tuned loop, accumulating, graphed"
+# In the order in which they start: each row's fastest peer and largebatch, then the rest. `make bench` has all.
+ENTRIES = [
+    *(("resnet-50", name) for name in (GRAPHED_PEER, OURS)),
+    *((row, name) for row in ("alexnet", "cifar-128", "cifar-4096", "resnet-50-32") for name in (GRAPHED_PEER, OURS)),
+    *(("resnet-50", name) for name in ("tuned loop, chunked, compiled", *OUR_VARIANTS, "plain loop", NO_GHOST)),
+]
+BYTES_PER_CONTENDER = 5 << 30  # of the GPU's memory, on average
 
 
-def run_tests(deadline: float) -> dict[str, str]:
-    pytest = [sys.executable, "-m", "pytest", "-q", "-rs", "-m", "gpu"]
-    started = {
-        name: subprocess.Popen([*pytest, Path(__file__).parents[1] / "tests" / file]) for name, file in TESTS.items()
-    }
-    outcomes = {}
-    for name, process in started.items():
+class Tests:
+    """They run while the contenders warm up."""
+
+    def __init__(self, deadline: float) -> None:
+        pytest = [sys.executable, "-m", "pytest", "-q", "-rs", "--tb=short", "--show-capture=no", "-m", "gpu"]
+        if importlib.util.find_spec("xdist") and usable_cores() >= 12:
+            pytest += ["-n", "2"]
+        self.deadline = deadline
+        self.processes = {
+            name: subprocess.Popen([*pytest, ROOT / "tests" / file], process_group=0) for name, file in TESTS.items()
+        }
+
+    def outcomes(self) -> dict[str, str]:
+        names = {None: "running", 0: "passed", -signal.SIGKILL: "timed out"}
+        if time.monotonic() > self.deadline:
+            self.close()
+        return {name: names.get(process.poll(), "failed") for name, process in self.processes.items()}
+
+    def close(self) -> None:
+        for process in self.processes.values():
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+class Check:
+    def __init__(self, output: Path, tiny: bool) -> None:
+        start, self.tiny = time.monotonic(), tiny
+        patience = 4 if tiny else 1  # a simulated GPU is slow
+        self.deadline, self.tests = start + patience * LIMIT_S, Tests(start + patience * TESTS_LIMIT_S)
+        self.path = output / f"{re.sub(r'[^a-z0-9]+', '-', torch.cuda.get_device_name().lower()).strip('-')}.json"
+        self.rows: dict[str, Row] = {}
+        self.trial: dict[str, Any] = {"outcome": "not reached"}
+
+    def write(self) -> None:
+        libraries = {"cuda": torch.version.cuda, "nccl": str(torch.cuda.nccl.version())}
+        rows = {name: row.figures() for name, row in self.rows.items()}
+        write_json(self.path, machine() | libraries | {"tests": self.tests.outcomes(), "trial": self.trial} | rows)
+
+    def race(self, photos: Path | None, folder: Path) -> None:
+        for name in dict(ENTRIES):
+            self.rows[name] = Row(sized(EXPERIMENTS[name], self.tiny), photos, folder / name)
+        self.write()
+        contenders = {(row, name): self.rows[row].contenders()[name] for row, name in ENTRIES}
+        memory = torch.cuda.get_device_properties(device()).total_memory
+        at_once = max(1, min(usable_cores(), memory // BYTES_PER_CONTENDER))
+        rules = Rules(1, 0.1, 0.1, deadline=self.deadline) if self.tiny else Rules(2, 1.0, 3.0, deadline=self.deadline)
+        for (row, name), rates in race_as_ready(contenders, rules, at_once, self._may_time):
+            self.rows[row].add(name, rates)
+            print(f"{row}:{self.rows[row].line(name)}", flush=True)
+            self.write()
+
+    def _may_time(self, entry: tuple[str, str]) -> bool:
+        """Nothing beside the tests, and largebatch only after a peer, without which its figure says little."""
+        row, name = entry
+        after_a_peer = not name.startswith(OURS) or GRAPHED_PEER in self.rows[row].images_per_s
+        return after_a_peer and "running" not in self.tests.outcomes().values()
+
+    def run_trial(self) -> None:
+        """As a ResNet-50 run would. The race has left its compilations in the cache."""
+
+        def tick() -> None:
+            if time.monotonic() > self.deadline:
+                raise Stopped
+
+        row = self.rows["resnet-50"]
         try:
-            outcomes[name] = "failed" if process.wait(max(0, deadline - time.monotonic())) else "passed"
-        except subprocess.TimeoutExpired:
-            process.kill()
-            outcomes[name] = "timed out"
-    return outcomes
+            trial = try_fast_paths(our_task(row.experiment.spec, row.data.pack, row.folder / "run"), device(), tick)
+        except Stopped:
+            self.trial = {"outcome": "ran out of time"}
+        except CandidateFailed as failure:
+            self.trial = {"outcome": f"the stock path {failure}"}
+        else:
+            self.trial = {"outcome": "; ".join(f"{each.outcome}: {each}" for each in trial.verdicts), **asdict(trial)}
 
-
-def wanted(contender: str) -> bool:
-    return contender.startswith(OURS) or contender in ("plain loop", "tuned loop, accumulating, graphed")
+    def passed(self) -> bool:
+        """A row that there was no time for is no failure. One in which largebatch crashed is."""
+        ours = [row.images_per_s[OURS] for row in self.rows.values() if OURS in row.images_per_s]
+        return (
+            set(self.tests.outcomes().values()) == {"passed"}
+            and bool(ours)
+            and all(any(each.values()) for each in ours)
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, help="a folder with JPEGs below it; by default, synthetic ones")
     parser.add_argument("--output", type=Path, required=True, help="the folder for the figures")
+    parser.add_argument("--tiny", action="store_true", help="rehearse, at sizes whose figures mean nothing")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none here")
-    start = time.monotonic()
-    tests = run_tests(start + TESTS_LIMIT_S)
-    rows = {
-        row: measure(row, arguments.images, Rules(2, 2.0, deadline=start + limit_s), wanted)
-        for row, limit_s in ROW_LIMITS_S.items()
-    }
-    path = arguments.output / f"{re.sub(r'[^a-z0-9]+', '-', torch.cuda.get_device_name().lower())}.json"
-    write_json(
-        path, machine() | rows | {"tests": tests, "cuda": torch.version.cuda, "nccl": str(torch.cuda.nccl.version())}
-    )
-    print(f"Tests: {', '.join(f'{name} {outcome}' for name, outcome in tests.items())}. Wrote {path}")
-    sys.exit(set(tests.values()) != {"passed"} or any(map(ours_failed, rows.values())))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # for each of the contenders that compile at once
+    check = Check(arguments.output, arguments.tiny)
+    with tempfile.TemporaryDirectory() as scratch, closing(check.tests):
+        check.race(arguments.images, Path(scratch))
+        check.run_trial()
+    check.write()
+    for row in check.rows.values():
+        print("\n".join(row.figures()["lines"]))
+    print(f"Trial: {check.trial['outcome']}")
+    print(f"Tests: {', '.join(f'{name} {outcome}' for name, outcome in check.tests.outcomes().items())}")
+    print(f"Wrote {check.path}")
+    sys.exit(not check.passed())

@@ -18,6 +18,7 @@ from photos import CLASSES
 from race import Rules, steps_per_s
 
 from largebatch.catalogue import DATA_SETS
+from largebatch.fast_paths import FAST_PATHS
 from largebatch.measure.timing import Timed
 from largebatch.optim.optimizer import Optimizer
 from largebatch.papers import goyal
@@ -78,7 +79,8 @@ def _bookkeeping_share(trainer: Timed, loop: Loop, steps: int, step_s: float) ->
 
 def _measure(spec: RunSpec, plain_batch: int, pack: Path, folder: Path, rules: Rules) -> list[str]:
     """Plain BN normalises passes of `plain_batch` whole. On a GPU, ghost BN takes passes of the same size."""
-    task = our_task(spec, pack, folder, **({"micro_batch": plain_batch} if device().type == "cuda" else {}))
+    on_gpu = {"micro_batch": plain_batch, "fast_paths": FAST_PATHS} if device().type == "cuda" else {}
+    task = our_task(spec, pack, folder, **on_gpu)
     folder.mkdir()
     ghost, plain = our_trainer(task), our_trainer(replace(task, spec=spec.replace(ghost_batch=plain_batch)))
     for trainer in (ghost, plain):

@@ -7,17 +7,18 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Protocol
+from typing import Protocol, TypeVar
 from unittest.mock import patch
 
 from largebatch.process import die_with_parent, keep_freed_memory
 
 SOURCES = ("files", "preloaded")
 
-Rates = dict[str, dict[str, list[float]]]  # steps per second in each round, by contender and source
+Name = TypeVar("Name")
+Rates = dict[str, list[float]]  # steps per second in each round, by source
 
 
 class Stepper(Protocol):
@@ -56,8 +57,8 @@ def steps_per_s(stepper: Stepper, at_least_s: float) -> float:
 
 
 def _serve(contender: Contender, rules: Rules, connection: Connection, parent: int) -> None:
-    die_with_parent(parent)
     os.setpgrp()
+    die_with_parent(parent)
     if contender.keeps_freed_memory:
         keep_freed_memory()
     stepper = contender.make()
@@ -72,49 +73,98 @@ def _serve(contender: Contender, rules: Rules, connection: Connection, parent: i
         connection.send(steps_per_s(stepper, rules.round_s))
 
 
-@contextmanager
-def _started(contender: Contender, rules: Rules) -> Iterator[Callable[[str], float | None]]:
-    """Yields a function that times a round, or returns None if the contender has failed or time is up."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(contender, rules, theirs, os.getpid()))
-    with patch.dict(os.environ, contender.environment):
-        process.start()
-    theirs.close()
+class _Runner:
+    """A contender's process. It warms up by itself, and from then on runs only while it is timed."""
 
-    def answer(source: str | None) -> float | None:
-        with suppress(EOFError, ConnectionError, ProcessLookupError):
-            if source:
-                os.killpg(process.pid, signal.SIGCONT)
-                ours.send(source)
-            if ours.poll(min(max(0, rules.deadline - time.monotonic()), 86400)):
-                rate = ours.recv()
-                os.killpg(process.pid, signal.SIGSTOP)  # its loader would work on during the others' turns
-                return rate
+    def __init__(self, contender: Contender, rules: Rules) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.rules, self.failed = rules, False
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(contender, rules, theirs, os.getpid()))
+        with patch.dict(os.environ, contender.environment):
+            self.process.start()
+        theirs.close()
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.process.pid, number)  # at first it has no group of its own
+            os.killpg(self.process.pid, number)
+
+    def answer(self) -> float | None:
+        """None if the contender has failed or time is up."""
+        with suppress(EOFError, ConnectionError):
+            if not self.failed and self.connection.poll(_seconds_left(self.rules)):
+                answer = self.connection.recv()
+                self.signal(signal.SIGSTOP)  # its loader would work on during the others' turns
+                return answer
+        self.failed = True
         return None
 
+    def time_round(self, source: str, rates: Rates) -> None:
+        if not self.failed:
+            self.signal(signal.SIGCONT)
+            with suppress(ConnectionError):
+                self.connection.send(source)
+            if rate := self.answer():
+                rates[source].append(rate)
+
+    def close(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+
+
+def _seconds_left(rules: Rules) -> float:
+    return min(max(0, rules.deadline - time.monotonic()), 86400)
+
+
+def race_in_turns(contenders: Mapping[Name, Contender], rules: Rules) -> Iterator[tuple[Name, Rates]]:
+    """For a CPU, whose changing speed the turns even out."""
+    rates = {name: {source: [] for source in rules.sources} for name in contenders}
+    with ExitStack() as stack:
+        runners = {}
+        for name, contender in contenders.items():
+            runners[name] = stack.enter_context(closing(_Runner(contender, rules)))
+            runners[name].answer()
+        for source in rules.sources:
+            for name, runner in list(runners.items()) * rules.rounds:
+                runner.time_round(source, rates[name])
+    yield from rates.items()
+
+
+def race_as_ready(
+    contenders: Mapping[Name, Contender], rules: Rules, at_once: int, may_time: Callable[[Name], bool] = lambda _: True
+) -> Iterator[tuple[Name, Rates]]:
+    """For a GPU. Compiling takes minutes, so `at_once` contenders warm up side by side.
+
+    One that is warm, and that `may_time` allows, is timed while all the others are paused.
+    """
+    waiting, runners = list(contenders), {}
     try:
-        ready = answer(None) is not None
-        yield lambda source: answer(source) if ready and time.monotonic() < rules.deadline else None
+        while (waiting or runners) and _seconds_left(rules):
+            while waiting and len(runners) < at_once:
+                name = waiting.pop(0)
+                runners[name] = _Runner(contenders[name], rules)
+            warm = [name for name, runner in runners.items() if runner.connection.poll() and may_time(name)]
+            if not warm:
+                time.sleep(0.1)
+                continue
+            with closing(runners.pop(warm[0])) as runner:
+                rates = _time_alone(runner, list(runners.values()), rules)
+            yield warm[0], rates
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.join()
+        for runner in runners.values():
+            runner.close()
 
 
-def race(contenders: Mapping[str, Contender], rules: Rules, in_turns: bool) -> Rates:
-    """Turns even out a CPU's changing speed. On a GPU, each contender needs the memory to itself."""
-    rates: Rates = {name: {source: [] for source in rules.sources} for name in contenders}
-    for heat in [list(contenders)] if in_turns else [[name] for name in contenders]:
-        with ExitStack() as stack:
-            timers = {
-                name: stack.enter_context(_started(contenders[name], rules))
-                for name in heat
-                if time.monotonic() < rules.deadline
-            }
-            for source in rules.sources:
-                for name, timer in list(timers.items()) * rules.rounds:
-                    if rate := timer(source):
-                        rates[name][source].append(rate)
+def _time_alone(runner: _Runner, others: list[_Runner], rules: Rules) -> Rates:
+    rates: Rates = {source: [] for source in rules.sources}
+    for other in others:
+        other.signal(signal.SIGSTOP)
+    runner.answer()
+    for source in rules.sources:
+        for _ in range(rules.rounds):
+            runner.time_round(source, rates)
+    for other in others:
+        other.signal(signal.SIGCONT)
     return rates

@@ -5,105 +5,35 @@ In a race, every contender has the same precision, batch, BN group and transform
 
 import argparse
 import platform
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
-from experiments import EXPERIMENTS, Data, Experiment, device, make_data, our_task, our_trainer, sized
+from experiments import EXPERIMENTS, device, sized
 from overheads import overheads
-from peers import Peer, Tuning
-from race import SOURCES, Contender, Rules, race
+from race import SOURCES, Rules, race_as_ready, race_in_turns
+from rows import OURS, Row
 from small_table import small_table
 
 from largebatch.files import write_json
-from largebatch.models import opt_in
-from largebatch.process import CPU_ENVIRONMENT
 from largebatch.profile import usable_cores
 from largebatch.train.attempt import device_name
-from largebatch.train.compute import autocast_type
 
-OURS = "largebatch"
 ROWS = [*EXPERIMENTS, "table", "overheads"]
-GPU_ROWS = ("alexnet", "cifar-128", "cifar-4096")
+GPU_ROWS = ("resnet-50-32", "alexnet", "cifar-128", "cifar-4096")
 
 
-def _autocast(experiment: Experiment) -> torch.dtype | None:
-    cuda = device().type == "cuda"
-    return autocast_type(experiment.spec.precision, torch.cuda.get_device_capability() if cuda else None)
-
-
-def contenders(experiment: Experiment, data: Data, folder: Path) -> dict[str, Contender]:
-    spec, cores = experiment.spec, usable_cores()
-
-    def ours(*paths: str) -> Contender:
-        environment = {opt_in.VARIABLE: ",".join(paths)} | (CPU_ENVIRONMENT if device().type == "cpu" else {})
-        return Contender(partial(our_trainer, our_task(spec, data.pack, folder / "run")), environment)
-
-    def peer(tuning: Tuning) -> Contender:
-        return Contender(partial(Peer, spec, data.for_peers, device(), _autocast(experiment), tuning))
-
-    if device().type == "cuda":
-        opted = [(opt_in.TRITON,)] + [(opt_in.CUDA_GRAPHS,), opt_in.PATHS] * (spec.batch <= experiment.chunked_pass)
-        found = {OURS: ours()} | {f"{OURS} with {' and '.join(paths)}": ours(*paths) for paths in opted}
-        found["plain loop"] = peer(Tuning(min(16, cores)))
-        tuned, modes = Tuning(cores - 1, True), {"eager": None, "compiled": "default", "graphed": "reduce-overhead"}
-    else:
-        tuned, modes = Tuning(0, True), {"eager": None, "compiled": "default"}
-        found = {OURS: ours(), "plain loop, no worker": peer(Tuning(0)), "plain loop, one worker": peer(Tuning(1))}
-        found["tuned loop, our heap"] = replace(peer(tuned), environment=CPU_ENVIRONMENT, keeps_freed_memory=True)
-    forms = {"accumulating": None} | ({"chunked": experiment.chunked_pass} if spec.groups > 1 else {})
-    for form, chunked_pass in forms.items():
-        for name, mode in modes.items():
-            found[f"tuned loop, {form}, {name}"] = peer(replace(tuned, compile=mode, chunked_pass=chunked_pass))
-    return found
-
-
-def _ratios(medians: dict[str, float], source: str) -> list[str]:
-    """Against the best plain loop and the best tuned one."""
-    best = {
-        kind: max(rates)
-        for kind in ("plain", "tuned")
-        if (rates := [rate for name, rate in medians.items() if name.startswith(kind)])
-    }
-    return [
-        f"  {source}: {name} is "
-        + " and ".join(f"{rate / peer:.2f}x the best {kind} loop timed" for kind, peer in best.items())
-        for name, rate in medians.items()
-        if name.startswith(OURS) and best
-    ]
-
-
-def raced(
-    experiment: Experiment, photos: Path | None, folder: Path, rules: Rules, wanted: Callable[[str], bool]
-) -> dict[str, Any]:
-    spec, data = experiment.spec, make_data(experiment, photos, folder)
-    entered = {name: each for name, each in contenders(experiment, data, folder).items() if wanted(name)}
-    rates = {
-        name: {source: [spec.batch * rate for rate in rounds] for source, rounds in by_source.items()}
-        for name, by_source in race(entered, rules, in_turns=device().type == "cpu").items()
-    }
-    number_type = str(_autocast(experiment) or torch.float32).removeprefix("torch.")
-    lines = [f"{experiment.title}: batch {spec.batch}, BN over {spec.group}, {number_type}; {data.description}"]
-    for name, by_source in rates.items():
-        cells = [
-            f"{source} {statistics.median(each):,.2f} images/s ({min(each):,.2f} to {max(each):,.2f})"
-            if each
-            else f"{source} not measured"
-            for source, each in by_source.items()
-        ]
-        lines.append(f"  {name:40}{', '.join(cells)}")
-    for source in rules.sources:
-        lines += _ratios(
-            {name: statistics.median(each[source]) for name, each in rates.items() if each[source]}, source
-        )
-    return {"lines": lines, "images_per_s": rates}
+def raced(row: Row, rules: Rules, wanted: Callable[[str], bool]) -> dict[str, Any]:
+    entered = {name: contender for name, contender in row.contenders().items() if wanted(name)}
+    cpu = device().type == "cpu"
+    for name, rates in race_in_turns(entered, rules) if cpu else race_as_ready(entered, rules, at_once=1):
+        row.add(name, rates)
+    return row.figures()
 
 
 def measure(
@@ -118,7 +48,7 @@ def measure(
         elif row in GPU_ROWS and device().type == "cpu" and not tiny:
             figures = {"lines": [f"{row}: not measured, since it needs a GPU"]}
         else:
-            figures = raced(sized(EXPERIMENTS[row], tiny), photos, Path(name), rules, wanted)
+            figures = raced(Row(sized(EXPERIMENTS[row], tiny), photos, Path(name)), rules, wanted)
     print("\n".join(figures["lines"]), flush=True)
     return figures
 

@@ -20,6 +20,8 @@ __all__ = ["Batch", "Canvases", "Loader", "evaluation_orders", "training_orders"
 RESIDENT_BYTES = 1 << 30
 RESIDENT_IMAGES = 250_000  # one process decodes a resident split, so more than these are left to workers
 THREAD_PIXELS = 128 * 128  # smaller images are decoded mostly in Python, where threads do not help
+# One thread copies fewer bytes in a second than a GPU takes for AlexNet.
+COPY_THREADS, COPY_BYTES = 4, 16 << 20
 
 Loaded = tuple[Slot, Table]
 
@@ -113,19 +115,23 @@ def _copied_out(pool: WorkerPool[Loaded], device: torch.device) -> Iterator[tupl
     stream, cuda = iter(pool), device.type == "cuda"
     # A new thread would pin memory through the first GPU.
     start = partial(torch.cuda.set_device, _copy_stream(device).device) if cuda else None
-    with ThreadPoolExecutor(1, initializer=start) as thread:
-        coming = thread.submit(_copy_next, stream, cuda)
+    with ThreadPoolExecutor(1, initializer=start) as thread, ThreadPoolExecutor(COPY_THREADS) as copiers:
+        coming = thread.submit(_copy_next, stream, cuda, copiers)
         while (received := coming.result()) is not None:
-            coming = thread.submit(_copy_next, stream, cuda)
+            coming = thread.submit(_copy_next, stream, cuda, copiers)
             yield received
 
 
-def _copy_next(stream: Iterator[tuple[Loaded, Slots]], pin: bool) -> tuple[Tensor, Tensor] | None:
+def _copy_next(
+    stream: Iterator[tuple[Loaded, Slots]], pin: bool, copiers: ThreadPoolExecutor
+) -> tuple[Tensor, Tensor] | None:
     if (loaded := next(stream, None)) is None:
         return None
     (slot, table), slots = loaded
     canvases = torch.empty(slot.shape, dtype=torch.uint8, pin_memory=pin)
-    np.copyto(canvases.numpy(), slots.pixels(slot))
+    pieces = min(COPY_THREADS, 1 + canvases.nbytes // COPY_BYTES)
+    targets, sources = (np.array_split(pixels, pieces) for pixels in (canvases.numpy(), slots.pixels(slot)))
+    list((copiers.map if pieces > 1 else map)(np.copyto, targets, sources))
     return canvases, torch.from_numpy(table)
 
 

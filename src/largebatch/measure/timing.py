@@ -25,6 +25,7 @@ from largebatch.cost.model import StepTime
 from largebatch.cost.traffic import gradient_bytes
 from largebatch.data.handover import PREFETCH
 from largebatch.data.loader import Batch, Loader
+from largebatch.fast_paths import TRITON
 from largebatch.measure.allreduce import time_once
 from largebatch.measures import Timing
 from largebatch.pulse import Phase, Pulse, Stopped
@@ -98,8 +99,11 @@ class Timed(Trainer):
                 before = found.get(module, (0, 0))[1]
                 found[module] = sum(each.nbytes for each in own), before + uses * own[0].numel()
 
+        fused = TRITON in self.compute.fast_paths  # then only evaluation calls every layer
+        self.network.train(not fused)
         with nn.modules.module.register_module_forward_hook(record):
             self.objective.forward(*self._next_batch())
+        self.network.train()
         return list(found.values())
 
     @property

@@ -20,10 +20,10 @@ COMPILATION_S = 60.0
 EXPECTED_GAIN = 1 / 3
 
 
-def try_fast_paths(task: Task, device: torch.device) -> Trial:
+def try_fast_paths(task: Task, device: torch.device, tick: Tick = lambda: None) -> Trial:
     """Try every path that applies to the task on one rank, however short the run is. Nothing is stored."""
     subject = Subject.of(task, Alone(device=device))
-    return run_trial(subject, subject.applicable_paths(), tick=lambda: None)
+    return run_trial(subject, subject.applicable_paths(), tick)
 
 
 def repays_trial(subject: Subject, paths: tuple[FastPath, ...]) -> bool:

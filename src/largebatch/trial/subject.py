@@ -14,7 +14,7 @@ import largebatch
 from largebatch.data.pack import Split
 from largebatch.fast_paths import CUDA_GRAPHS, FAST_PATHS, SPACE_TO_DEPTH, TRITON, FastPath
 from largebatch.models.build import build_model
-from largebatch.models.convolution import TENSOR_CORE_CHANNELS, Convolution
+from largebatch.models.convolution import strided_stems
 from largebatch.models.probe import Traits, traits_of
 from largebatch.placement import passes
 from largebatch.recipe import Schedule
@@ -84,7 +84,7 @@ class Subject:
         applies = {
             CUDA_GRAPHS: passes_are_alike(spec) and self.task.placement.parallel == "data",
             TRITON: bool(model.norm_layers) or pools,
-            SPACE_TO_DEPTH: self.compute.autocast_type is not None and any(map(_is_strided_stem, layers)),
+            SPACE_TO_DEPTH: self.compute.autocast_type is not None and bool(strided_stems(model.network)),
         }
         return tuple(path for path in FAST_PATHS if applies[path])
 
@@ -130,7 +130,3 @@ class Subject:
         stock = self.candidate(())
         spec = stock.spec.replace(precision="float32" if self.compute.autocast_type else "float64")
         return replace(stock, spec=spec, placement=replace(stock.placement, micro_batch=spec.group, compile=False))
-
-
-def _is_strided_stem(layer: nn.Module) -> bool:
-    return isinstance(layer, Convolution) and layer.in_channels < TENSOR_CORE_CHANNELS and layer.stride[0] > 1
