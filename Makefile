@@ -44,7 +44,7 @@ test-slow: install-dev ## compiled training, full-size networks, every table at 
 	$(PYTHON) -m pytest -n 2 -m slow
 
 test-gpu: install-dev ## the GPU tests, on two simulated H100s (needs g++)
-	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 -m gpu
+	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 -m gpu tests/gpu
 
 test-slurm: install-dev ## start a private SLURM cluster (needs root on Debian), test on it and stop it
 	tests/slurm/with-cluster.sh $(PYTHON) -m pytest -m slurm

@@ -16,16 +16,40 @@ def run_graphs_uncompiled():
     torch._TorchCompileInductorWrapper.__call__ = without_inductor
 
 
+def _with_bfloat16(interpret):
+    """The interpreter has no arithmetic in bf16. It gets such memory in float32, which is rounded afterwards."""
+
+    def run(*args, **kwargs):
+        copies = {}
+
+        def widened(tensor):
+            if tensor.dtype != torch.bfloat16:
+                return tensor
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in copies:
+                whole = tensor.new_empty(0).set_(storage)
+                copies[storage.data_ptr()] = whole, whole.float()
+            return copies[storage.data_ptr()][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+        args, kwargs = kernels.map_tensors(widened, (args, kwargs))
+        interpret(*args, **kwargs)
+        for whole, copy in copies.values():
+            whole.copy_(copy)
+
+    return run
+
+
 def adapt_triton():
     """Triton's interpreter works on the device's memory in place, and graphs record its launches."""
     from triton.runtime.interpreter import GridExecutor
 
-    interpret = GridExecutor.__call__
+    stock = GridExecutor.__call__
+    interpret = _with_bfloat16(stock)
 
     def launch(self, *args, **kwargs):
         tensors = kernels.tensors_in((args, kwargs))
         if not any(tensor.is_cuda for tensor in tensors):
-            return interpret(self, *args, **kwargs)
+            return stock(self, *args, **kwargs)
         if not all(tensor.is_cuda for tensor in tensors):
             raise ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?) ({state.caller()})")
         state.launched(f"triton {self.fn.__name__}")
