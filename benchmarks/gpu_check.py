@@ -121,11 +121,8 @@ class Check:
     def passed(self) -> bool:
         """A row that there was no time for is no failure. One in which largebatch crashed is."""
         ours = [row.images_per_s[OURS] for row in self.rows.values() if OURS in row.images_per_s]
-        return (
-            set(self.tests.outcomes().values()) == {"passed"}
-            and bool(ours)
-            and all(any(each.values()) for each in ours)
-        )
+        timed = bool(ours) and all(all(rates.values()) for rates in ours)
+        return timed and set(self.tests.outcomes().values()) == {"passed"}
 
 
 if __name__ == "__main__":

@@ -34,12 +34,14 @@ class Contender:
     make: Callable[[], Stepper]
     environment: Mapping[str, str] = field(default_factory=dict)
     keeps_freed_memory: bool = False
+    loads: bool = True  # False leaves out the rounds from files
 
 
 @dataclass(frozen=True)
 class Rules:
     rounds: int = 3
     round_s: float = 5.0  # a round is as many steps as fill it, and at least one
+    files_round_s: float = 5.0  # loader workers deliver in waves, and a round needs several
     sources: tuple[str, ...] = SOURCES
     warm_up_steps: int = 3
     deadline: float = math.inf  # on the monotonic clock
@@ -70,7 +72,7 @@ def _serve(contender: Contender, rules: Rules, connection: Connection, parent: i
         stepper.loads = source == "files"
         if stepper.loads:
             stepper.drain_loader()
-        connection.send(steps_per_s(stepper, rules.round_s))
+        connection.send(steps_per_s(stepper, rules.files_round_s if stepper.loads else rules.round_s))
 
 
 class _Runner:
@@ -78,7 +80,7 @@ class _Runner:
 
     def __init__(self, contender: Contender, rules: Rules) -> None:
         context = multiprocessing.get_context("spawn")
-        self.rules, self.failed = rules, False
+        self.contender, self.rules, self.failed = contender, rules, False
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(contender, rules, theirs, os.getpid()))
         with patch.dict(os.environ, contender.environment):
@@ -101,7 +103,7 @@ class _Runner:
         return None
 
     def time_round(self, source: str, rates: Rates) -> None:
-        if not self.failed:
+        if not self.failed and (self.contender.loads or source != "files"):
             self.signal(signal.SIGCONT)
             with suppress(ConnectionError):
                 self.connection.send(source)

@@ -36,9 +36,11 @@ class Row:
         if device().type == "cuda":
             tuned, modes = Tuning(cores - 1, True), modes | {"graphed": "reduce-overhead"}
             peers = {"plain loop": self._peer(Tuning(min(16, cores)))}
-            ours = {name: self._ours(paths) for name, paths in ({OURS: FAST_PATHS} | OUR_VARIANTS).items()}
+            ours = {OURS: self._ours(FAST_PATHS)}
+            ours |= {name: replace(self._ours(paths), loads=False) for name, paths in OUR_VARIANTS.items()}
             if spec.groups > 1:
-                ours[NO_GHOST] = self._peer(replace(tuned, compile="default"), ghost_batch=chunked_pass)
+                no_ghost = self._peer(replace(tuned, compile="default"), ghost_batch=chunked_pass)
+                ours[NO_GHOST] = replace(no_ghost, loads=False)
         else:
             tuned, ours = Tuning(0, True), {OURS: replace(self._ours(()), environment=CPU_ENVIRONMENT)}
             peers = {

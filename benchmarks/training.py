@@ -76,7 +76,8 @@ if __name__ == "__main__":
         parser.error(f"no row is named {min(strange)}; choose from {', '.join(ROWS)}")
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")
-    rules = Rules(given.rounds, 0.1 if given.tiny else Rules.round_s, (given.source,) if given.source else SOURCES)
+    round_s = 0.1 if given.tiny else Rules.round_s
+    rules = Rules(given.rounds, round_s, round_s, (given.source,) if given.source else SOURCES)
     if device().type == "cpu":  # it has no kernels to tune or graphs to record
         rules = replace(rules, warm_up_steps=1)
 

@@ -105,7 +105,8 @@ class Convolution(nn.Conv2d):
                 return by_space_to_depth(images, self.weight, bias, stride, padding)
         elif device == "cpu" and not torch.compiler.is_compiling() and (form := self._form_for_cpu(images)):
             return form(images, self.weight, bias, stride, padding)
-        return self._conv_forward(images, self.weight, bias)
+        outputs: Tensor = self._conv_forward(images, self.weight, bias)
+        return outputs
 
     def _form_for_cpu(self, images: Tensor) -> Callable[..., Tensor] | None:
         kernel, stride = self.kernel_size[0], self.stride[0]
