@@ -4,6 +4,7 @@ Each worker adds its residual to its gradient, and sends one bit for each value 
 owner of a stripe of columns averages what it gets, and returns that in the same way, with a residual of its own.
 """
 
+import itertools
 from functools import cache
 from typing import Any
 
@@ -49,7 +50,6 @@ class OneBitExchange(Combiner):
         self.exact_steps = settings.exact_steps
         sizes = [weight.numel() for weight in self.weights]
         lengths = [min(COLUMN, size - start) for size in sizes for start in range(0, size, COLUMN)]
-        self.spans = [-(-size // COLUMN) * COLUMN for size in sizes]
         self.lengths = torch.tensor(lengths + [0] * (-len(lengths) % world.size), device=world.device)
         self.present = torch.arange(COLUMN, device=world.device) < self.lengths[:, None]
         stripe = len(self.lengths) // world.size
@@ -57,10 +57,20 @@ class OneBitExchange(Combiner):
         self.residual = self.weights[0].new_zeros(len(self.lengths), COLUMN)
         self.stripe_residual = torch.zeros_like(self.residual[self.stripe])
 
-    def _parts(self, columns: Tensor) -> list[Tensor]:
-        """Views of the columns, in the shapes of the weights."""
-        spans = columns.flatten()[: sum(self.spans)].split(self.spans)
-        return [span[: weight.numel()].view(weight.shape) for span, weight in zip(spans, self.weights, strict=True)]
+        # Columns follow a tensor's logical order, and a channels-last filter lies otherwise in memory. One kernel can
+        # copy all gradients only between like layouts, so they pass through `flat`, whose values have their `places`.
+        self.flat = self.weights[0].new_empty(sum(sizes))
+        self.flat_parts = self._laid_out_as_weights(self.flat)
+        self.places = torch.empty_like(self.flat, dtype=torch.int32)
+        starts = itertools.accumulate((-(-size // COLUMN) * COLUMN for size in sizes), initial=0)
+        for part, start in zip(self._laid_out_as_weights(self.places), starts, strict=False):
+            part.copy_(torch.arange(start, start + part.numel()).view(part.shape))
+
+    def _laid_out_as_weights(self, flat: Tensor) -> list[Tensor]:
+        spans = flat.split([weight.numel() for weight in self.weights])
+        return [
+            span.as_strided(weight.shape, weight.stride()) for span, weight in zip(spans, self.weights, strict=True)
+        ]
 
     def _quantise(self, residual: Tensor, rows: slice) -> Tensor:
         """The message for these columns. What it leaves out stays in `residual`."""
@@ -74,7 +84,8 @@ class OneBitExchange(Combiner):
             self.all_reduce(flat := flatten(gradients))
             fill(gradients, flat / self.world.size)
         else:
-            torch._foreach_add_(self._parts(self.residual), gradients)
+            torch._foreach_copy_(self.flat_parts, gradients)
+            self.residual.view(-1).index_add_(0, self.places, self.flat)
             message = self._quantise(self.residual, slice(None))
             distributed.all_to_all_single(received := torch.empty_like(message), message)
             mean = decode(received, dtype).view(self.world.size, -1, COLUMN).mean(0)
@@ -82,7 +93,8 @@ class OneBitExchange(Combiner):
             distributed.all_gather(
                 list(message.chunk(self.world.size)), self._quantise(self.stripe_residual, self.stripe)
             )
-            torch._foreach_copy_(gradients, self._parts(decode(message, dtype)))
+            torch.index_select(decode(message, dtype).view(-1), 0, self.places, out=self.flat)
+            torch._foreach_copy_(gradients, self.flat_parts)
         super().update(turn)
 
     def own_state(self) -> dict[str, Any]:

@@ -22,13 +22,16 @@ class SynchronousServer(Combiner):
         if not self.world.connected:
             super().update(turn)
             return
-        took_part = self.weights[0].new_tensor([weight.grad is not None for weight in self.weights])
+        used_here = [weight.grad is not None for weight in self.weights]
+        took_part = torch.tensor(used_here, dtype=self.weights[0].dtype, pin_memory=self.world.device.type == "cuda")
+        took_part = took_part.to(self.world.device, non_blocking=True)
         gradients = self.gradients()
         distributed.reduce(total := flatten([*gradients, took_part]), 0)
         if self.world.leader:
             fill([*gradients, took_part], total / self.world.size)
-            for weight, share in zip(self.weights, took_part.tolist(), strict=True):
-                weight.grad = weight.grad if share else None  # then it is neither decayed nor carried on
+            if not all(used_here):  # only then must the server wait for the device, to hear from the others
+                for weight, share in zip(self.weights, took_part.tolist(), strict=True):
+                    weight.grad = weight.grad if share else None  # then it is neither decayed nor carried on
             super().update(turn)
         distributed.broadcast(weights := flatten(self.weights), 0)
         fill(self.weights, weights)
