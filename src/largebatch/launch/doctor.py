@@ -16,7 +16,7 @@ from largebatch.errors import UserError
 from largebatch.files import write_text
 from largebatch.launch import code, slurm
 from largebatch.launch.batch import PREFIX
-from largebatch.launch.doctor_checks import BIND_HINT
+from largebatch.launch.doctor_checks import BIND_HINT, fast_path_findings
 from largebatch.launch.doctor_records import Finding, RankRecord, Visit, read_records
 from largebatch.launch.partitions import exceeded_limit
 from largebatch.launch.sbatch import Script, enter_command, resources, srun_flags
@@ -55,10 +55,10 @@ def examine(
     with locked(visit.lock, 0, f"{folder} is in use"):
         if not on_slurm:
             _run_here(visit)
-            return rank_findings(visit)
+            return rank_findings(visit) + fast_path_findings(profile, store)
         if failure := _run_job(visit, store, queue_s, say):
             return [failure]
-    return [_largest_job(visit), *job_findings(visit)]
+    return [_largest_job(visit), *job_findings(visit), *fast_path_findings(profile, store)]
 
 
 def _shape(profile: Profile, ranks: int) -> Placement:
@@ -207,7 +207,7 @@ def _merged(records: list[RankRecord]) -> list[Finding]:
     if stuck := [record for record in records if record.unfinished]:
         last = min(stuck, key=lambda record: record.checks_begun)
         assert last.unfinished
-        if not any(each.check == last.unfinished.check and each.verdict == "failed" for each in hosts):
+        if not any(each.check == last.unfinished.check and each.verdict == last.unfinished.verdict for each in hosts):
             hosts[last.unfinished] = {record.host: None for record in stuck if record.unfinished == last.unfinished}
     everywhere = {record.host for record in records}
     order = list(dict.fromkeys(finding.check for finding in hosts))

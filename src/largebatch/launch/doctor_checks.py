@@ -14,8 +14,10 @@ from largebatch.launch.doctor_records import Finding, RankRecord, Verdict, Visit
 from largebatch.locks import is_locked, locked
 from largebatch.placement import GIB
 from largebatch.profile import Profile
+from largebatch.store import Store
 from largebatch.sync import memlock
 from largebatch.sync.nccl_log import INFINIBAND, SOCKETS, UNKNOWN
+from largebatch.trial.verdicts import Trial, trial_paths
 
 BIND_HINT = "A container must bind it under the same path."
 SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "wekafs", "panfs")
@@ -170,3 +172,27 @@ def transport(visit: Visit, network: Mapping[str, object]) -> Finding:
     else:
         return Finding("network", "ok", detail)
     return Finding("network", "warning", detail, remedy)
+
+
+def fast_path_findings(profile: Profile, store: Store) -> list[Finding]:
+    """The setting, and the verdicts of every trial in the results folder."""
+    if not profile.gpus_per_node:
+        return []
+    if profile.fast_paths is not None:
+        named = f"{', '.join(profile.fast_paths)}, without a trial" if profile.fast_paths else "the stock path"
+        return [Finding("fast paths", "ok", f"the fast_paths setting asks for {named}")]
+    untried = Finding("fast paths", "ok", "none has been tried yet; the first long run of each network will do it")
+    return [_trial_finding(path) for path in trial_paths(store)] or [untried]
+
+
+def _trial_finding(path: Path) -> Finding:
+    remedy = f"To have the next run try again, delete {path}."
+    try:
+        trial = Trial.read(path)
+    except UserError as error:
+        return Finding("fast paths", "failed", str(error), remedy)
+    lines = [f"{trial.subject}, torch {trial.key['versions']['torch']}"]
+    lines += [f"{'used' if verdict.outcome == 'kept' else 'not used'}: {verdict}" for verdict in trial.verdicts]
+    if all(verdict.outcome in ("kept", "slower") for verdict in trial.verdicts):
+        return Finding("fast paths", "ok", "\n".join(lines))
+    return Finding("fast paths", "warning", "\n".join(lines), remedy)

@@ -15,14 +15,16 @@ from typing import TYPE_CHECKING
 from largebatch.errors import UserError
 from largebatch.launch import doctor_checks as checks
 from largebatch.launch.doctor_checks import BIND_HINT
-from largebatch.launch.doctor_records import Finding, RankRecord, Visit, read_records
+from largebatch.launch.doctor_records import Finding, RankRecord, Verdict, Visit, read_records
 from largebatch.launch.rank_setup import device_for, join_ranks, set_environment
 from largebatch.launch.seat import Seat, slurm_seat
+from largebatch.store import Store
 from largebatch.sync import memlock
 
 if TYPE_CHECKING:
     from largebatch.sync.world import World
 
+GRAPHS = "CUDA graphs"  # the one check whose failure stops no run
 REMEDIES = {
     "results folder": f"Pass --results with a folder that all nodes can write. {BIND_HINT}",
     "file locks": "Pass --results with a folder on a file system that has POSIX locks.",
@@ -34,6 +36,7 @@ REMEDIES = {
     "network": "Each node must resolve the others' host names and reach their TCP ports. Name the interface that "
     "joins them in NCCL_SOCKET_IFNAME (on CPUs, GLOO_SOCKET_IFNAME) under [environment].",
     "checkpoint folder": f"Set checkpoint_folder to a folder that all nodes share and can write. {BIND_HINT}",
+    GRAPHS: "Runs on several ranks work without them. To try again, repeat doctor, perhaps with a higher --timeout.",
 }
 
 
@@ -61,13 +64,17 @@ class Examination:
             record.findings.append(Finding("network", "warning", "not checked", "Mend the failures above first."))
             record.write(visit.folder)
             return 0
-        return int(not (self._check("network", self._network) and self._check("checkpoint folder", self._checkpoints)))
+        if not (self._check("network", self._network) and self._check("checkpoint folder", self._checkpoints)):
+            return 1
+        on_several_gpus = self.world.device.type == "cuda" and self.world.size > 1
+        return int(on_several_gpus and not self._check(GRAPHS, self._graphs))
 
     def _check(self, name: str, find: Callable[[], Iterable[Finding]]) -> bool:
         """Returns whether the check came to its end."""
         record, timeout_s = self.record, self.visit.timeout_s
         record.checks_begun += 1
-        record.unfinished = Finding(name, "failed", f"the check crashed, or took over {timeout_s:g} s", REMEDIES[name])
+        failed: Verdict = "warning" if name == GRAPHS else "failed"
+        record.unfinished = Finding(name, failed, f"the check crashed, or took over {timeout_s:g} s", REMEDIES[name])
         record.write(self.visit.folder)
         faulthandler.dump_traceback_later(timeout_s, exit=True)  # it ends even a rank that is stuck in C
         try:
@@ -78,7 +85,7 @@ class Examination:
             cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}".strip()
             # The transport check's refusals bring their own remedies.
             remedy = "" if isinstance(error, UserError) and name == "network" else REMEDIES[name]
-            record.findings.append(Finding(name, "failed", " ".join(cause.split())[:1000], remedy))
+            record.findings.append(Finding(name, failed, " ".join(cause.split())[:1000], remedy))
             return False
         else:
             return True
@@ -139,6 +146,16 @@ class Examination:
             finally:
                 marker.unlink(missing_ok=True)
             yield finding
+
+    def _graphs(self) -> Iterator[Finding]:
+        from largebatch.trial.graphs_check import check_graphs
+
+        visit = self.visit
+        store = Store(visit.folder.parents[1])
+        if fault := check_graphs(self.world, visit.placement, self.profile.site, store, visit.folder):
+            yield Finding(GRAPHS, "warning", fault, REMEDIES[GRAPHS])
+        else:
+            yield Finding(GRAPHS, "ok", f"graphed steps on {self.world.size} ranks equal ungraphed ones")
 
 
 if __name__ == "__main__":

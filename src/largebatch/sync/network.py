@@ -4,6 +4,7 @@ import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
@@ -62,15 +63,31 @@ def verify(world: World, nodes: int, log: Path, require_infiniband: bool) -> dic
     return record
 
 
-def _time_all_reduce(world: World) -> float:
+def bus_gb_per_s(world: World, members: range) -> float | None:
+    """Among these ranks, as the slowest of them saw it. All ranks must call it. None for a single member."""
+    if len(members) == 1:
+        return None
+    group = distributed.new_group(list(members)) if len(members) < world.size else None
+    seconds = max(world.gather(_time_all_reduce(world, group) if world.rank in members else 0.0))
+    return _bus_gb_per_s(PROBE_BYTES[world.device.type], len(members), seconds)
+
+
+def _bus_gb_per_s(size: int, ranks: int, seconds: float) -> float:
+    """Bus bandwidth, as nccl-tests defines it, does not depend on the number of ranks."""
+    return float(f"{2 * (ranks - 1) / ranks * size / seconds / 1e9:.3g}")
+
+
+def _time_all_reduce(world: World, group: Any = None) -> float:
     values = torch.ones(PROBE_BYTES[world.device.type] // 4, device=world.device)
     # The first one makes the connections, and NCCL logs them only then.
-    if not world.sum(values).eq(world.size).all():
+    distributed.all_reduce(values, group=group)
+    if not values.eq(distributed.get_world_size(group)).all():
         raise UserError("an all-reduce between the nodes gave a wrong sum; show this to the administrators")
     times = []
     for _ in range(PROBE_REPEATS):
         started = time.perf_counter()
-        world.sum(values)[0].item()  # reading a value waits for the device
+        distributed.all_reduce(values, group=group)
+        values[0].item()  # reading a value waits for the device
         times.append(time.perf_counter() - started)
     return sorted(times)[PROBE_REPEATS // 2]
 
@@ -78,11 +95,9 @@ def _time_all_reduce(world: World) -> float:
 def _summary(reports: list[RankReport], backend: str, probe_bytes: int) -> dict[str, object]:
     ranks, evidence = len(reports), [report.evidence for report in reports]
     limits = [report.locked_memory for report in reports if report.locked_memory is not None]
-    # Bus bandwidth, as nccl-tests defines it, does not depend on the number of ranks.
-    bandwidth = 2 * (ranks - 1) / ranks * probe_bytes / max(report.seconds for report in reports)
     record: dict[str, object] = {
         "transport": backend,
-        "bus_gb_per_s": float(f"{bandwidth / 1e9:.3g}"),
+        "bus_gb_per_s": _bus_gb_per_s(probe_bytes, ranks, max(report.seconds for report in reports)),
         "locked_memory_bytes": min(limits, default=None),
     }
     if backend != "nccl":

@@ -14,11 +14,10 @@ from largebatch.pulse import Phase, Pulse, Stopped
 from largebatch.store import Store, digest
 from largebatch.sync.world import World
 from largebatch.task import Task
-from largebatch.train.attempt import device_name
 from largebatch.trial.graphs_on_ranks import Clearance, cluster_key
 from largebatch.trial.isolation import POLL_S, CandidateFailed, Tick
 from largebatch.trial.run import repays_trial, run_trial
-from largebatch.trial.subject import Subject, versions
+from largebatch.trial.subject import Subject, ranks_are_alike
 from largebatch.trial.turns import SharedGpu, lock_folder, turn
 from largebatch.trial.verdicts import Trial, find_trial, trial_path
 
@@ -97,15 +96,11 @@ def _choose(task: Task, world: World, link: _Link, gpu: SharedGpu | None) -> tup
         choice = Choice(unused=("all (the fast_paths setting asks for the stock path)",))
     else:
         subject = Subject.of(task, world)
-        chooser = _Chooser(subject, _ranks_are_alike(world), link.tick, gpu)
+        chooser = _Chooser(subject, ranks_are_alike(world), link.tick, gpu)
         choice = link.announce(chooser.choose()) if world.leader else link.wait_for_choice()
         if choice.paths:  # the verdicts hold for this pass, whatever memory is free by now
             placement = replace(placement, micro_batch=subject.compute.micro_batch, compile=subject.compute.compile)
     return replace(task, placement=replace(placement, fast_paths=choice.paths)), choice
-
-
-def _ranks_are_alike(world: World) -> bool:
-    return len(set(world.gather(digest([device_name(world.device), versions()])))) == 1
 
 
 class _NoTrial(Exception):
@@ -113,8 +108,8 @@ class _NoTrial(Exception):
 
 
 class _Chooser:
-    def __init__(self, subject: Subject, ranks_are_alike: bool, tick: Tick, gpu: SharedGpu | None) -> None:
-        self.subject, self.ranks_are_alike, self.tick, self.gpu = subject, ranks_are_alike, tick, gpu
+    def __init__(self, subject: Subject, alike: bool, tick: Tick, gpu: SharedGpu | None) -> None:
+        self.subject, self.alike, self.tick, self.gpu = subject, alike, tick, gpu
         self.site, self.placement, self.store = subject.task.site, subject.task.placement, _store_of(subject.task)
 
     def choose(self) -> Choice:
@@ -123,7 +118,7 @@ class _Chooser:
         if CUDA_GRAPHS not in paths or self.placement.ranks == 1:
             return self._among(paths)
 
-        if not self.ranks_are_alike:
+        if not self.alike:
             return self._without_graphs(paths, RANKS_DIFFER)
         all_reduce_s = self._all_reduce_s()
         if all_reduce_s is None:
@@ -162,7 +157,7 @@ class _Chooser:
 
     def _trial(self, paths: tuple[FastPath, ...]) -> Trial:
         """The stored trial, or else a new one. Of the runs that need the same, one tries and the others wait."""
-        if not self.ranks_are_alike:
+        if not self.alike:
             raise _NoTrial(RANKS_DIFFER)
         key = self.subject.key(paths)
         if trial := find_trial(self.store, key):

@@ -18,6 +18,7 @@ from largebatch.models.convolution import strided_stems
 from largebatch.models.probe import Traits, traits_of
 from largebatch.placement import passes
 from largebatch.recipe import Schedule
+from largebatch.store import digest
 from largebatch.sync.world import World
 from largebatch.task import Task
 from largebatch.train.alone import task_alone
@@ -44,6 +45,11 @@ def versions() -> dict[str, str | None]:
         "cudnn": str(torch.backends.cudnn.version()),
         "kernels": code.hexdigest()[:12],
     }
+
+
+def ranks_are_alike(world: World) -> bool:
+    """Whether all have one GPU model and the same versions, so that what holds for rank 0 holds for all."""
+    return len(set(world.gather(digest([device_name(world.device), versions()])))) == 1
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,7 @@ class Subject:
         if spec.detects:  # its BN is frozen, and its shapes change with every pass
             return ()
         model = build_model(spec, self.classes, self.traits.form)
-        layers = list(model.network.modules())
-        pools = bool(spec.network) and any(isinstance(layer, nn.MaxPool2d) for layer in layers)
+        pools = bool(spec.network) and any(isinstance(layer, nn.MaxPool2d) for layer in model.network.modules())
         applies = {
             CUDA_GRAPHS: passes_are_alike(spec) and self.task.placement.parallel == "data",
             TRITON: bool(model.norm_layers) or pools,
