@@ -121,7 +121,16 @@ def status_text(plan: Plan, runs: list[RunStatus]) -> str:
                 reason,
             ]
         )
-    return "\n".join([columns(lines), "", summary(runs), hours_line(plan, runs)])
+    return "\n".join([columns(lines), "", summary(runs), hours_line(plan, runs), *fast_path_notes(runs)])
+
+
+def fast_path_notes(runs: list[RunStatus]) -> list[str]:
+    """Each once, with the runs that it is about."""
+    runs_of: dict[str, list[str]] = {}
+    for run in runs:
+        if run.fast_paths_note:
+            runs_of.setdefault(run.fast_paths_note, []).append(run.run)
+    return [f"{ids[0] if len(ids) == 1 else f'{len(ids)} runs'}: {note}" for note, ids in runs_of.items()]
 
 
 def outcome(run: RunStatus) -> str:

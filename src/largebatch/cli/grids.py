@@ -81,6 +81,8 @@ def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
         print("\nStopped. Repeat the command to resume." if local else "\nThe jobs go on. See `status` and `cancel`.")
         raise
     print(f"{display.summary(runs)}." + ("" if sent.started else " Nothing was left to train."))
+    for note in display.fast_path_notes(runs):
+        print(note)
     return runs
 
 

@@ -38,6 +38,7 @@ class RunStatus:
     restarts: int
     job: str | None
     reason: str | None  # why it waits, why it failed, or what a measure found
+    fast_paths_note: str | None = None  # which of the GPU's fast paths it does not use, and why
 
     @property
     def gpu_hours_left(self) -> float | None:
@@ -94,6 +95,7 @@ def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Sp
         ranks=int(epoch["ranks"]) if epoch else planned.task.placement.ranks,
         gpu_hours_spent=budget.rank_hours_spent(run),
         restarts=max(0, len(run.attempt_paths()) - 1),
+        fast_paths_note=(attempt or {}).get("fast_paths_note"),
         job=jobs[0].id if jobs else (attempt or {}).get("job_id"),
         reason=_finding(run) if not trains and state == "finished" else reason,
     )
