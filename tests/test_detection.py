@@ -117,6 +117,8 @@ def test_the_sparse_proposal_loss_is_torchvisions(coco_pack, seed):
     trainer = make_trainer(detector(seed=seed, ghost_batch=3, precision="float32"), coco_pack)
     batch, objective = trainer._next_batch(), trainer.objective
     batch.targets[1].update({name: values[:0] for name, values in batch.targets[1].items()})  # only background
+    if seed == 2:  # there are fewer anchors to draw from than are wanted
+        trainer.network.rpn.fg_bg_sampler.batch_size_per_image = 100_000
     ours = loss_and_gradients(trainer.network, lambda: objective(*batch)[0] / 3)
     trainer.network.rpn.__class__ = RegionProposalNetwork
     inputs = stock_inputs(batch, torch.float32)

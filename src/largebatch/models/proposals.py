@@ -30,16 +30,21 @@ class SparseProposals(RegionProposalNetwork):  # type: ignore[misc]
 
     def _losses(self, maps: list[Tensor], anchors: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
         labels, matches = self.assign_targets_to_anchors(anchors, targets)
-        positive, negative = (torch.cat(chosen).nonzero()[:, 0] for chosen in self.fg_bg_sampler(labels))
-        sampled, count = torch.cat([positive, negative]), len(positive)
+        positive, negative = (torch.cat(chosen) for chosen in self.fg_bg_sampler(labels))
+        # To learn how many were drawn, the host would wait for the device. So it takes the most that there can be,
+        # and masks the surplus.
+        most = min(len(positive), len(anchors) * self.fg_bg_sampler.batch_size_per_image)
+        drawn, sampled = (positive | negative).topk(most)
+        is_object, count = positive[sampled].bool(), drawn.sum()
         image, anchor = sampled // len(anchors[0]), sampled % len(anchors[0])
         scores, shifts = (each.to(anchors[0].dtype) for each in self._head_at(maps, image, anchor))
-        wanted = self.box_coder.encode_single(torch.cat(matches)[positive], anchors[0][anchor[:count]])
-        is_object = (torch.arange(len(sampled), device=sampled.device) < count).to(scores.dtype)
-        box_loss = functional.smooth_l1_loss(shifts[:count], wanted, beta=HUBER_WIDTH, reduction="sum")
+        wanted = self.box_coder.encode_single(torch.cat(matches)[sampled], anchors[0][anchor])
+        wanted = wanted.where(is_object[:, None], 0)  # an image without objects has no box to encode
+        score_losses = functional.binary_cross_entropy_with_logits(scores, is_object.to(scores.dtype), reduction="none")
+        box_losses = functional.smooth_l1_loss(shifts, wanted, beta=HUBER_WIDTH, reduction="none").sum(1)
         return {
-            "loss_objectness": functional.binary_cross_entropy_with_logits(scores, is_object),
-            "loss_rpn_box_reg": box_loss / len(sampled),
+            "loss_objectness": (score_losses * drawn).sum() / count,
+            "loss_rpn_box_reg": (box_losses * is_object).sum() / count,
         }
 
     def _head_at(self, maps: list[Tensor], image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
