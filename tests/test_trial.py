@@ -14,6 +14,7 @@ from support import ROOT, make_spec, processes_mentioning, wait_until, write_tom
 from largebatch import fast_paths
 from largebatch.errors import UserError
 from largebatch.fast_paths import CUDA_GRAPHS, FAST_PATHS, SPACE_TO_DEPTH, TRITON
+from largebatch.launch.doctor_checks import fast_path_findings
 from largebatch.launch.hardware import setup_of
 from largebatch.placement import Placement
 from largebatch.profile import Profile, Site, load_profile, this_machine
@@ -114,6 +115,18 @@ def test_a_faulty_path_is_left_out_and_one_line_says_why(fault, make_task, candi
     assert [verdict.outcome for verdict in Trial.read(path).verdicts] == ["kept", fault, "kept"]
 
 
+def test_doctor_shows_the_verdicts_and_a_damaged_file_is_replaced(make_task, candidates, tmp_path):
+    candidates.faults[TRITON] = "wrong"
+    made, store, site = chosen(make_task()), Store(tmp_path), Profile(gpus_per_node=1, cpus_per_node=1)
+    (finding,) = fast_path_findings(site, store)
+    assert finding.verdict == "warning" and made.trial_file in finding.remedy
+    assert finding.detail.startswith("resnet-tiny, accumulated passes of 16 in bfloat16")
+    assert "\nused: cuda-graphs (4 ms a pass against 8 ms)\nnot used: triton (wrong: the loss" in finding.detail
+    trial_paths(store)[0].write_text("{")
+    assert "is damaged" in fast_path_findings(site, store)[0].detail
+    assert chosen(make_task()) == made and fast_path_findings(site, store) == [finding]
+
+
 def test_a_failure_of_the_stock_path_leaves_no_verdict(make_task, candidates, tmp_path):
     candidates.faults["stock"] = "crashed"
     made = chosen(make_task())
@@ -197,6 +210,9 @@ def test_another_ranks_request_to_stop_ends_the_trial_without_a_verdict(make_tas
     with pytest.raises(Stopped):
         chosen(make_task(placement={"ranks": 2}), Leader(0, 2))
     assert not trial_paths(Store(tmp_path))
+    monkeypatch.setattr(Leader, "other_stops", False)
+    second, third = (chosen(make_task(placement={"ranks": 2}), Leader(0, 2)) for _ in range(2))
+    assert "this one trains first" in second.note and third.paths == (TRITON, SPACE_TO_DEPTH)
 
 
 def test_a_waiting_rank_shows_life_and_takes_rank_0s_choice(make_task, candidates):

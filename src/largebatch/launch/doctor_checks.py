@@ -190,7 +190,7 @@ def _trial_finding(path: Path) -> Finding:
     try:
         trial = Trial.read(path)
     except UserError as error:
-        return Finding("fast paths", "failed", str(error), remedy)
+        return Finding("fast paths", "warning", str(error), remedy)
     lines = [f"{trial.subject}, torch {trial.key['versions']['torch']}"]
     lines += [f"{'used' if verdict.outcome == 'kept' else 'not used'}: {verdict}" for verdict in trial.verdicts]
     if all(verdict.outcome in ("kept", "slower") for verdict in trial.verdicts):

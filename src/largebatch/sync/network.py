@@ -3,14 +3,15 @@
 import socket
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import distributed
 
 from largebatch.errors import UserError
 from largebatch.sync import memlock, nccl_log
+from largebatch.sync.allreduce import AllReduce
 from largebatch.sync.nccl_log import SOCKETS, UNKNOWN, Evidence
 from largebatch.sync.world import World
 
@@ -46,7 +47,7 @@ def verify(world: World, nodes: int, log: Path, require_infiniband: bool) -> dic
     if nodes == 1:
         return {"transport": backend}
     try:
-        seconds = _time_all_reduce(world)
+        seconds = _time_all_reduce(world.sum, world.size, world.device)
     except distributed.DistBackendError as error:
         pinning_failed = "Cannot allocate memory" in " ".join([str(error), *nccl_log.read(log).warnings])
         if pinning_failed and (shortage := memlock.shortage(memlock.limit())):
@@ -68,7 +69,9 @@ def bus_gb_per_s(world: World, members: range) -> float | None:
     if len(members) == 1:
         return None
     group = distributed.new_group(list(members)) if len(members) < world.size else None
-    seconds = max(world.gather(_time_all_reduce(world, group) if world.rank in members else 0.0))
+    all_reduce = partial(distributed.all_reduce, group=group)
+    own_s = _time_all_reduce(all_reduce, len(members), world.device) if world.rank in members else 0.0
+    seconds = max(world.gather(own_s))
     return _bus_gb_per_s(PROBE_BYTES[world.device.type], len(members), seconds)
 
 
@@ -77,16 +80,16 @@ def _bus_gb_per_s(size: int, ranks: int, seconds: float) -> float:
     return float(f"{2 * (ranks - 1) / ranks * size / seconds / 1e9:.3g}")
 
 
-def _time_all_reduce(world: World, group: Any = None) -> float:
-    values = torch.ones(PROBE_BYTES[world.device.type] // 4, device=world.device)
+def _time_all_reduce(all_reduce: AllReduce, ranks: int, device: torch.device) -> float:
+    values = torch.ones(PROBE_BYTES[device.type] // 4, device=device)
     # The first one makes the connections, and NCCL logs them only then.
-    distributed.all_reduce(values, group=group)
-    if not values.eq(distributed.get_world_size(group)).all():
+    all_reduce(values)
+    if not values.eq(ranks).all():
         raise UserError("an all-reduce between the nodes gave a wrong sum; show this to the administrators")
     times = []
     for _ in range(PROBE_REPEATS):
         started = time.perf_counter()
-        distributed.all_reduce(values, group=group)
+        all_reduce(values)
         values[0].item()  # reading a value waits for the device
         times.append(time.perf_counter() - started)
     return sorted(times)[PROBE_REPEATS // 2]

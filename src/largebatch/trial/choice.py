@@ -9,6 +9,7 @@ import torch
 
 from largebatch.cost.traffic import gradient_bytes
 from largebatch.fast_paths import CUDA_GRAPHS, FastPath
+from largebatch.files import write_text
 from largebatch.locks import Busy
 from largebatch.pulse import Phase, Pulse, Stopped
 from largebatch.store import Store, digest
@@ -156,14 +157,27 @@ class _Chooser:
         return Choice(trial.kept, unused, trial_path(self.store, trial.key).name)
 
     def _trial(self, paths: tuple[FastPath, ...]) -> Trial:
-        """The stored trial, or else a new one. Of the runs that need the same, one tries and the others wait."""
+        """The stored trial, or else a new one."""
         if not self.alike:
             raise _NoTrial(RANKS_DIFFER)
-        key = self.subject.key(paths)
-        if trial := find_trial(self.store, key):
+        if trial := find_trial(self.store, self.subject.key(paths)):
             return trial
         if not repays_trial(self.subject, paths):
             raise _NoTrial("the run is too short to repay a trial")
+        # A job that is shorter than the trial would otherwise never come to train.
+        interrupted = self.subject.task.run.launch_folder / "trial-interrupted"
+        if interrupted.exists():
+            interrupted.unlink()
+            raise _NoTrial("the last start was stopped during its trial, so this one trains first")
+        try:
+            return self._new_trial(paths)
+        except Stopped:
+            write_text(interrupted, "")
+            raise
+
+    def _new_trial(self, paths: tuple[FastPath, ...]) -> Trial:
+        """Of the runs that need the same trial, one makes it and the others wait."""
+        key = self.subject.key(paths)
         while self.gpu and self.gpu.is_busy():
             time.sleep(POLL_S)
             self.tick()

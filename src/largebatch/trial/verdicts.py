@@ -1,9 +1,11 @@
 """What a trial found, and the file in the results folder that keeps it. Nothing here imports torch."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from largebatch.errors import UserError
 from largebatch.fast_paths import FastPath
 from largebatch.files import check_format, read_json, write_json
 from largebatch.store import Store, digest
@@ -67,5 +69,8 @@ def trial_paths(store: Store) -> list[Path]:
 
 
 def find_trial(store: Store, key: Key) -> Trial | None:
+    """A file that cannot be read counts as none, and the next trial replaces it."""
     path = trial_path(store, key)
-    return Trial.read(path) if path in trial_paths(store) else None
+    with suppress(UserError):
+        return Trial.read(path) if path in trial_paths(store) else None
+    return None
