@@ -68,14 +68,15 @@ gpu-bundle: ## download into .wheels/ what gpu-check needs on a machine with tor
 
 # It uses python3 as it is, or with the wheels of gpu-bundle, if that is enough. Only otherwise does it need a network.
 HAS_MODULES = python3 -c 'import pyarrow, pydantic, pytest, submitit, torchvision, typer' 2>/dev/null
-gpu-check: ## test and time CUDA, NCCL and the fast paths, on one GPU in under ten minutes
+gpu-check: ## test and time CUDA, NCCL and the fast paths, on one GPU in under ten minutes [SCALE=smoke rehearses]
 	@python=python3; export PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}"; \
 	if ! $(HAS_MODULES); then \
 		if test -d .wheels && wheels="$$(python3 tools/bundle_wheels.py unpack)" && PYTHONPATH="$$wheels:$$PYTHONPATH" $(HAS_MODULES); \
 		then PYTHONPATH="$$wheels:$$PYTHONPATH"; \
 		else $(MAKE) --no-print-directory install-dev && python=$(PYTHON) || exit; fi; \
 	fi; \
-	"$$python" benchmarks/gpu_check.py --output "$${LB_RESULTS:-results}/benchmarks" $${LB_DATA:+--images "$$LB_DATA"}
+	if test "$$LB_SCALE" = smoke; then set -- --tiny; fi; \
+	"$$python" benchmarks/gpu_check.py --output "$${LB_RESULTS:-results}/benchmarks" $${LB_DATA:+--images "$$LB_DATA"} "$$@"
 
 lock: install ## resolve pyproject.toml into requirements.lock
 	$(PYTHON) -m pip install -q uv
