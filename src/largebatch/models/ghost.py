@@ -33,7 +33,9 @@ class _TextbookNorm(torch.autograd.Function):
         inverse = torch.rsqrt(variance + eps)
         ctx.save_for_backward(inputs, weight, mean, inverse)
         ctx.mark_non_differentiable(mean, variance)
-        return ((values - mean) * (inverse * weight) + bias).to(inputs.dtype), mean, variance
+        outputs = (values - mean) * (inverse * weight) + bias
+        # Compiled by torch 2.11, an output gets a zero gradient if it comes from a `to` that changes nothing.
+        return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype), mean, variance
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
