@@ -39,11 +39,23 @@ def _with_bfloat16(interpret):
     return run
 
 
+def _mend_loop_bounds(interpreter):
+    """Triton 3.6 takes int() of an array of one value, which later NumPy refuses."""
+    stock = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        stock(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
 def adapt_triton():
     """Triton's interpreter works on the device's memory in place, and graphs record its launches."""
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime import interpreter
 
-    stock = GridExecutor.__call__
+    _mend_loop_bounds(interpreter)
+    stock = interpreter.GridExecutor.__call__
     interpret = _with_bfloat16(stock)
 
     def launch(self, *args, **kwargs):
@@ -59,4 +71,4 @@ def adapt_triton():
             state.capture.record(interpret, host_args, host_kwargs, None)
         return interpret(*host_args, **host_kwargs)
 
-    GridExecutor.__call__ = launch
+    interpreter.GridExecutor.__call__ = launch
