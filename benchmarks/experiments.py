@@ -68,6 +68,9 @@ def device() -> torch.device:
 def sized(experiment: Experiment, tiny: bool) -> Experiment:
     """The batch that this machine can step through in seconds."""
     spec = experiment.spec
+    if tiny and device().type == "cuda":  # a simulated GPU interprets our kernels, at minutes a pass of the real ones
+        model = "alexnet-tiny" if "alexnet" in spec.model else "resnet-tiny"
+        experiment = replace(experiment, spec=spec.replace(model=model, model_args={}, image_size=32))
     if tiny:
         return experiment.at_batch(4, 2 if spec.groups > 1 else 4, 16)
     if device().type == "cpu":

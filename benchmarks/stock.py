@@ -35,7 +35,8 @@ def stock_network(spec: RunSpec, classes: int, chunked: bool) -> nn.Module:
     elif spec.model in CIFAR_NETWORKS:
         network = CIFAR_NETWORKS[spec.model](classes, 3, **spec.arguments)
     else:
-        network = ADAPTIVE_NETWORKS[spec.model](classes, 1, spec.transform.image_size, **spec.arguments)
+        channels = 3 if spec.data in ("imagenet", "cifar10") else 1
+        network = ADAPTIVE_NETWORKS[spec.model](classes, channels, spec.transform.image_size, **spec.arguments)
     for module in list(network.modules()):
         if isinstance(module, nn.Conv2d):
             module.__class__ = nn.Conv2d
