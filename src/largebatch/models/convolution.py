@@ -3,6 +3,7 @@
 Each is the same function, up to rounding. The choice rests on sizes and on the kind of processor, never on a timing.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -76,14 +77,17 @@ def by_space_to_depth(images: Tensor, weight: Tensor, bias: Tensor | None, strid
     """For a strided stem, whose three channels would leave tensor cores idle. Squares of `stride` become channels."""
     kernel = weight.shape[2]
     blocks = -(-kernel // stride)
+    channels = next(
+        count for count in itertools.count(weight.shape[1]) if count * stride**2 % TENSOR_CORE_CHANNELS == 0
+    )
 
     def folded(values: Tensor, before: int, rows: int, columns: int) -> Tensor:
+        """Four dimensions are always N x C x H x W here, since Inductor transposes any others."""
         height, width = values.shape[2:]
         edges = (before, columns * stride - width - before, before, rows * stride - height - before)
-        padded = functional.pad(values.movedim(1, -1), (0, 0, *edges))
-        squares = padded.unflatten(2, (columns, stride)).unflatten(1, (rows, stride)).transpose(2, 3).flatten(3)
-        spare = -squares.shape[3] % TENSOR_CORE_CHANNELS
-        return (functional.pad(squares, (0, spare)) if spare else squares).movedim(-1, 1)
+        padded = functional.pad(values, (*edges, 0, channels - values.shape[1]))
+        squares = padded.unflatten(3, (columns, stride)).unflatten(2, (rows, stride)).permute(0, 2, 4, 3, 5, 1)
+        return squares.reshape(len(values), rows * columns, -1).mT.unflatten(2, (rows, columns))
 
     rows, columns = ((side + 2 * padding - kernel) // stride + blocks for side in images.shape[2:])
     return functional.conv2d(folded(images, padding, rows, columns), folded(weight, 0, blocks, blocks), bias)

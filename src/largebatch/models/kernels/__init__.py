@@ -1,5 +1,5 @@
 """Triton kernels for the layers that wait for memory, not for arithmetic.
 
-Their tensors are contiguous, with the channels last. A row is one pixel of one image, and each BN group is a run of
-rows. No kernel uses atomics, so results are repeatable.
+Their tensors are contiguous, with the BN groups first and the channels last. A row is one pixel of one image.
+No kernel uses atomics, so results are repeatable.
 """

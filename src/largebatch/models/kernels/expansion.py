@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from largebatch.models.kernels.norm import Normalised, channels_last, given, gradients_of_twins
+from largebatch.models.kernels.norm import Normalised, given, gradients_of_twins
 from largebatch.models.kernels.products import sum_over_channels, sum_over_rows
+from largebatch.models.kernels.tiles import grouped, ungrouped
 
 TYPES = (torch.bfloat16, torch.float16)  # in which Triton's products are fast
 NARROW_CHANNELS = (16, 32, 64, 128, 256)  # a power of two that tensor cores take, and whose covariance stays small
@@ -78,7 +79,8 @@ class _Expansion(torch.autograd.Function):
         shift = -(level * scaled).sum(1) - (centre.mT * square).sum(1)
         of_narrow, _ = sum_over_channels(gradient, scaled, narrow, square, None, shift, None)
         of_shortcut = gradient if ctx.needs_input_grad[1] else None
-        return of_narrow, of_shortcut, of_filters, of_weight.sum((0, 2)), of_bias.sum((0, 2)), None
+        of_affine = torch.stack([of_weight, of_bias]).sum((1, 3))
+        return of_narrow, of_shortcut, of_filters, of_affine[0], of_affine[1], None
 
 
 @torch.compiler.allow_in_graph  # Dynamo refuses a function whose outputs share memory
@@ -93,9 +95,9 @@ def expand(
     """BN of the convolution with `filters`. With a `shortcut`, ReLU of their sum."""
 
     def by_group(values: Tensor) -> Tensor:
-        return channels_last(values.to(images.dtype)).view(groups, -1, values.shape[1])
+        return grouped(values.to(images.dtype), groups).flatten(1, -2)
 
     added = None if shortcut is None else by_group(shortcut)
     outputs, twin, statistics = _apply(by_group(images), added, filters.flatten(1), weight, bias, eps)
-    shape = (len(images), *images.shape[2:], len(filters))
-    return Normalised(outputs.view(shape).movedim(-1, 1), twin.view(shape).movedim(-1, 1), statistics)
+    shape = (groups, -1, *images.shape[2:], len(filters))
+    return Normalised(ungrouped(outputs.view(shape)), ungrouped(twin.view(shape)), statistics)

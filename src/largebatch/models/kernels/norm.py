@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from largebatch.models.kernels import norm_kernels, pool
-from largebatch.models.kernels.tiles import Tiling, blocks
+from largebatch.models.kernels.tiles import Tiling, blocks, grouped, ungrouped
 
 TOTAL_VALUES = 4096  # that a program adds up at once
 TOTAL_HEIGHTS = (32, 128, 512)  # few, since each is compiled
@@ -48,23 +48,24 @@ def given(tensor: Tensor) -> Tensor | None:
 
 def _forward_results(
     inputs: Tensor, shortcut: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    groups: int, eps: float, relu: bool, window: list[int] | None,
+    eps: float, relu: bool, window: list[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     picked, places = pool.empty_picks(inputs, window) if window else (inputs.new_empty(0), inputs.new_empty(0))
     outputs = torch.empty_like(picked if window else inputs)
     masks = empty_masks(outputs) if relu and shortcut is not None else inputs.new_empty(0)
-    return outputs, _empty_pairs(inputs, groups), _empty_pairs(inputs, groups), masks, picked, places
+    return outputs, _empty_pairs(inputs, len(inputs)), _empty_pairs(inputs, len(inputs)), masks, picked, places
 
 
 @torch.library.custom_op("largebatch::ghost_norm", mutates_args=())
 def _forward(
     inputs: Tensor, shortcut: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    groups: int, eps: float, relu: bool, window: list[int] | None,
+    eps: float, relu: bool, window: list[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    results = _forward_results(inputs, shortcut, weight, bias, groups, eps, relu, window)
+    results = _forward_results(inputs, shortcut, weight, bias, eps, relu, window)
     outputs, statistics, moments, masks, picked, places = results
+    groups = len(inputs)
 
-    tiling = Tiling.for_summing(inputs, groups)
+    tiling = Tiling.for_summing(inputs)
     sums = _empty_pairs(inputs, groups * tiling.parts)
     norm_kernels.sum_inputs[tiling.grid](inputs, sums, **tiling.sizes)
     grid, sizes = _totalling(tiling)
@@ -74,7 +75,7 @@ def _forward(
     if window:
         pool.pick(inputs, window, weight, picked, places)
         inputs = picked
-    tiling = Tiling.for_mapping(inputs, groups)
+    tiling = Tiling.for_mapping(inputs)
     arguments = (inputs, shortcut, weight, bias, moments, outputs, given(masks), relu)
     norm_kernels.normalise[tiling.grid](*arguments, **tiling.sizes)
     return results
@@ -101,7 +102,7 @@ def _backward(
     of_inputs, joined, of_weight, of_bias = results
     groups = len(moments)
 
-    tiling = Tiling.for_summing(upstream, groups)
+    tiling = Tiling.for_summing(upstream)
     sums, totals = _empty_pairs(inputs, groups * tiling.parts), _empty_pairs(inputs, groups)
     read = (upstream, second_upstream, given(masks), picked if window else inputs, weight, bias, moments)
     norm_kernels.sum_gradients[tiling.grid](*read, given(joined), sums, relu, **tiling.sizes)
@@ -111,9 +112,9 @@ def _backward(
     if joined.numel():
         upstream, relu = joined, False
     if window:
-        pool.spread(upstream, places, window, of_inputs, groups, (inputs, weight, moments, totals, of_weight, of_bias))
+        pool.spread(upstream, places, window, of_inputs, (inputs, weight, moments, totals, of_weight, of_bias))
     else:
-        tiling = Tiling.for_mapping(inputs, groups)
+        tiling = Tiling.for_mapping(inputs)
         arguments = (upstream, inputs, weight, bias, moments, totals, of_inputs, of_weight, of_bias, groups, relu)
         norm_kernels.input_gradients[tiling.grid](*arguments, **tiling.sizes)
     return results
@@ -133,9 +134,9 @@ class _GhostNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, shortcut: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        groups: int, eps: float, relu: bool, window: list[int] | None,
+        eps: float, relu: bool, window: list[int] | None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        outputs, statistics, *kept = _forward(inputs, shortcut, weight, bias, groups, eps, relu, window)
+        outputs, statistics, *kept = _forward(inputs, shortcut, weight, bias, eps, relu, window)
         ctx.save_for_backward(inputs, weight, bias, *kept)
         ctx.relu, ctx.window = relu, window
         ctx.mark_non_differentiable(statistics)
@@ -147,7 +148,7 @@ class _GhostNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         upstream, second = gradients_of_twins(*gradients[:2])
         of_inputs, joined, of_weight, of_bias = _backward(upstream, second, *ctx.saved_tensors, ctx.relu, ctx.window)
-        found = (of_inputs, joined if joined.numel() else upstream, of_weight, of_bias, None, None, None, None)
+        found = (of_inputs, joined if joined.numel() else upstream, of_weight, of_bias, None, None, None)
         return tuple(gradient if needed else None for gradient, needed in zip(found, ctx.needs_input_grad, strict=True))
 
 
@@ -157,15 +158,11 @@ def _apply(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
-def channels_last(values: Tensor) -> Tensor:
-    return values.movedim(1, -1).contiguous()
-
-
 def ghost_norm(
     inputs: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float,
     relu: bool = False, shortcut: Tensor | None = None, window: list[int] | None = None,
 ) -> Normalised:  # fmt: skip
     """BN, then the sum with `shortcut` or the maximum over `window`, then ReLU. The outputs are channels-last."""
-    added = None if shortcut is None else channels_last(shortcut.to(inputs.dtype))
-    outputs, twin, statistics = _apply(channels_last(inputs), added, weight, bias, groups, eps, relu, window)
-    return Normalised(outputs.movedim(-1, 1), twin.movedim(-1, 1), statistics)
+    added = None if shortcut is None else grouped(shortcut.to(inputs.dtype), groups)
+    outputs, twin, statistics = _apply(grouped(inputs, groups), added, weight, bias, eps, relu, window)
+    return Normalised(ungrouped(outputs), ungrouped(twin), statistics)

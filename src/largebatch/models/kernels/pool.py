@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from largebatch.models.kernels.norm_kernels import load_affine, load_trend, store_parameter_gradients
-from largebatch.models.kernels.tiles import Tiling, load_row, locate, tile_rows
+from largebatch.models.kernels.tiles import Tiling, grouped, load_row, locate, tile_rows, ungrouped
 
 MAX_KERNEL = 3  # the kernels unroll their loops over a window
 
@@ -114,22 +114,22 @@ def _exact_type(values: Tensor) -> Any:
 
 
 def empty_picks(inputs: Tensor, window: list[int]) -> tuple[Tensor, Tensor]:
-    shape = (len(inputs), *window[3:], inputs.shape[3])
+    shape = (*inputs.shape[:2], *window[3:], inputs.shape[4])
     return inputs.new_empty(shape), inputs.new_empty(shape, dtype=torch.uint8)
 
 
 def pick(inputs: Tensor, window: list[int], signs: Tensor | None, picked: Tensor, places: Tensor) -> None:
-    tiling = Tiling.for_mapping(picked, len(picked))
-    geometry = (*inputs.shape[1:3], *window)
+    tiling = Tiling.for_mapping(picked)
+    geometry = (*inputs.shape[2:4], *window)
     _pick[tiling.grid](inputs, signs, picked, places, *geometry, EXACT=_exact_type(inputs), **tiling.sizes)
 
 
 def spread(
-    upstream: Tensor, places: Tensor, window: list[int], of_inputs: Tensor, groups: int, norm: tuple[Tensor | None, ...]
+    upstream: Tensor, places: Tensor, window: list[int], of_inputs: Tensor, norm: tuple[Tensor | None, ...]
 ) -> None:
     """`norm` is BN's inputs, weight, moments and totals, and room for the gradients of its weight and bias."""
-    tiling = Tiling.for_mapping(of_inputs, groups)
-    arguments = (upstream, places, of_inputs, *norm, groups, *of_inputs.shape[1:3], *window)
+    tiling = Tiling.for_mapping(of_inputs)
+    arguments = (upstream, places, of_inputs, *norm, tiling.groups, *of_inputs.shape[2:4], *window)
     _spread[tiling.grid](*arguments, EXACT=_exact_type(upstream), **tiling.sizes)
 
 
@@ -147,7 +147,7 @@ def _empty_gradient(upstream: Tensor, places: Tensor, window: list[int], shape: 
 @torch.library.custom_op("largebatch::max_pool_backward", mutates_args=())
 def _backward(upstream: Tensor, places: Tensor, window: list[int], shape: list[int]) -> Tensor:
     of_inputs = _empty_gradient(upstream, places, window, shape)
-    spread(upstream, places, window, of_inputs, len(of_inputs), (None,) * 6)
+    spread(upstream, places, window, of_inputs, (None,) * 6)
     return of_inputs
 
 
@@ -167,5 +167,4 @@ _forward.register_autograd(_gradients, setup_context=_keep)
 
 
 def max_pool(images: Tensor, layer: nn.Module) -> Tensor:
-    picked: Tensor = _forward(images.movedim(1, -1).contiguous(), window_of(layer, images))[0]
-    return picked.movedim(-1, 1)
+    return ungrouped(_forward(grouped(images, len(images)), window_of(layer, images))[0])

@@ -23,12 +23,12 @@ class Tiling:
     max_turns: int
 
     @classmethod
-    def for_summing(cls, values: Tensor, groups: int) -> "Tiling":
-        return cls(groups, rows_per_group(values, groups), values.shape[-1], SUMMING_TURNS)
+    def for_summing(cls, values: Tensor) -> "Tiling":
+        return cls(len(values), values.shape[1:-1].numel(), values.shape[-1], SUMMING_TURNS)
 
     @classmethod
-    def for_mapping(cls, values: Tensor, groups: int) -> "Tiling":
-        return cls(groups, rows_per_group(values, groups), values.shape[-1], MAPPING_TURNS)
+    def for_mapping(cls, values: Tensor) -> "Tiling":
+        return cls(len(values), values.shape[1:-1].numel(), values.shape[-1], MAPPING_TURNS)
 
     @property
     def width(self) -> int:
@@ -58,8 +58,16 @@ class Tiling:
         return counts | {"HEIGHT": self.height, "WIDTH": self.width}
 
 
-def rows_per_group(values: Tensor, groups: int) -> int:
-    return values.numel() // (groups * values.shape[-1])
+def grouped(values: Tensor, groups: int) -> Tensor:
+    """From torch's N x C x H x W to groups x images x H x W x C, which for channels-last is a view.
+
+    The groups are split off first, because Inductor takes any four dimensions for N x C x H x W and transposes them.
+    """
+    return values.unflatten(0, (groups, -1)).movedim(2, -1).contiguous()
+
+
+def ungrouped(values: Tensor) -> Tensor:
+    return values.movedim(-1, 2).flatten(0, 1)
 
 
 def blocks(count: int, block: int) -> int:
