@@ -38,13 +38,13 @@ report: install ## write results/report.html: every table that has runs, with it
 	@$(PYTHON) analysis/report.py "$${LB_RESULTS:-results}"
 
 test: install-dev ## the quick tests: no root, SLURM, GPU or download
-	$(PYTHON) -m pytest -n 2
+	$(PYTHON) -m pytest -n 2 --dist worksteal
 
 test-slow: install-dev ## compiled training, full-size networks, every table at smoke scale, and installing from a wheel
-	$(PYTHON) -m pytest -n 2 -m slow
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow
 
 test-gpu: install-dev ## the GPU tests, on two simulated H100s (needs g++)
-	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 -m gpu tests/gpu
+	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 --dist worksteal -m gpu tests/gpu
 
 test-slurm: install-dev ## start a private SLURM cluster (needs root on Debian), test on it and stop it
 	tests/slurm/with-cluster.sh $(PYTHON) -m pytest -m slurm

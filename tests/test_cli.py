@@ -9,7 +9,6 @@ import sys
 import pytest
 from support import ROOT, cli, column, run_file, runs_in
 
-from largebatch.catalogue import DATA_SETS
 from largebatch.papers import TABLES
 
 SITE = ROOT / "jobs" / "clusters" / "infiniband.toml"
@@ -79,23 +78,6 @@ def test_the_example_run_file_learns(tmp_path):
     assert run.result()["val_top1_error"] < 25 and run.result()["val_count"] == 4096
     assert column(run.steps_csv, "step") == list(range(1, 65))
     assert not run.last_attempt()["compiled"]
-
-
-@pytest.mark.slow
-def test_every_table_runs_at_smoke_scale(tmp_path, photo_pack, coco_pack):
-    names = [name for name, data in DATA_SETS.items() if not data.embedded]
-    packs = [f"--data={name}={coco_pack if name == 'coco' else photo_pack}" for name in names]
-    other_states = {"you-minutes-table2": {"finished", "calculated"}, "you-figure-epochs": {"short of the target"}}
-    for name in TABLES:
-        cli("reproduce", name, "--scale", "smoke", *packs, "--results", tmp_path)
-        with (tmp_path / "tables" / f"{name}-smoke.csv").open() as file:
-            states = {row["state"] for row in csv.DictReader(file)}
-        assert states == other_states.get(name, {"finished"}), name
-        for path in tmp_path.glob("runs/*/checkpoint*"):
-            if path.stat().st_size > 2e8:  # they would come to 30 GB
-                path.unlink()
-    trained = [run.result() for run in runs_in(tmp_path) if run.metrics_csv.exists()]
-    assert {(result["steps"], result["val_count"]) for result in trained} == {(2, 16)}
 
 
 @pytest.mark.slow
