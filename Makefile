@@ -43,8 +43,9 @@ test: install-dev ## the quick tests: no root, SLURM, GPU or download
 test-slow: install-dev ## compiled training, full-size networks, every table at smoke scale, and installing from a wheel
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow
 
+# test-slow already runs the kernels' own tests in Triton's interpreter.
 test-gpu: install-dev ## the GPU tests, on two simulated H100s (needs g++)
-	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 --dist worksteal -m gpu tests/gpu
+	tests/gpu/simulate --gpus 2 $(PYTHON) -m pytest -n 2 --dist worksteal -m gpu --ignore tests/test_triton.py
 
 test-slurm: install-dev ## start a private SLURM cluster (needs root on Debian), test on it and stop it
 	tests/slurm/with-cluster.sh $(PYTHON) -m pytest -m slurm
