@@ -4,9 +4,12 @@ import os
 
 import pytest
 import simulator
+from coco_support import DETECTOR
 from simulator import cards
-from support import assert_same_run, cli, column, only_run, run_file, runs_in
+from support import assert_same_run, cli, column, only_run, run_file, runs_in, write_toml
 from test_cuda import CASES
+
+from largebatch.store import Run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not simulator.active(), reason="needs tests/gpu/simulate")]
 
@@ -64,6 +67,27 @@ def test_an_asynchronous_server_applies_each_workers_gradient(photo_pack, tmp_pa
     run = only_run(tmp_path)
     assert run.last_attempt()["transport"] == "nccl" and run.result()["state"] == "finished"
     assert sorted(column(run.log("updates"), "worker")) == [0] * 8 + [1] * 8
+
+
+def test_a_detector_trains_alike_on_one_gpu_and_on_two(coco_pack, tmp_path):
+    """A CPU would draw other samples."""
+    file = write_toml(tmp_path / "run.toml", DETECTOR | {"data": str(coco_pack), "epochs": 1})
+    for ranks in (1, 2):
+        cli("train", file, "--ranks", ranks, "--results", tmp_path / str(ranks), env=machine())
+    one, two = only_run(tmp_path / "1"), only_run(tmp_path / "2")
+    assert two.last_attempt()["transport"] == "nccl"
+    assert_same_run(two, one, scores=["val_box_ap", "val_mask_ap"])
+
+
+def test_sharpness_on_a_gpu_is_the_cpus(photo_pack, tmp_path):
+    run_file(tmp_path / "parent.toml", photo_pack, epochs=1)
+    measure = {"parent": "parent.toml", "train_images": 40, "measure": {"name": "sharpness", "iterations": 2}}
+    file = write_toml(tmp_path / "measure.toml", measure)
+    cli("submit", file, "--results", tmp_path / "gpu", env=machine(gpus=1))
+    cli("submit", file, "--results", tmp_path / "cpu", env=without_gpus())
+    ours, reference = (Run(next(tmp_path.glob(f"{side}/runs/*/measure.csv")).parent) for side in ("gpu", "cpu"))
+    assert ours.was_simulated()
+    assert column(ours.measure_csv, "sharpness") == pytest.approx(column(reference.measure_csv, "sharpness"), rel=1e-6)
 
 
 @pytest.fixture(scope="module")
