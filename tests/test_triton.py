@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -31,8 +32,8 @@ def runs_kernels(test):
 
 @pytest.fixture(autouse=True)
 def several_tiles_for_a_program(monkeypatch):
-    monkeypatch.setattr(tiles, "MIN_PROGRAMS", 4)
-    monkeypatch.setattr(tiles, "SUMMING_TURNS", 3)
+    for name in ("SUMMING", "MAPPING", "POOLING"):
+        monkeypatch.setattr(tiles, name, replace(getattr(tiles, name), max_turns=3, min_programs=4))
     torch.manual_seed(0)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from largebatch.models.kernels import norm_kernels, pool
+from largebatch.models.kernels import norm_kernels, pool, tiles
 from largebatch.models.kernels.tiles import Tiling, blocks, grouped, ungrouped
 
 TOTAL_VALUES = 4096  # that a program adds up at once
@@ -65,7 +65,7 @@ def _forward(
     outputs, statistics, moments, masks, picked, places = results
     groups = len(inputs)
 
-    tiling = Tiling.for_summing(inputs)
+    tiling = Tiling(inputs, tiles.SUMMING)
     sums = _empty_pairs(inputs, groups * tiling.parts)
     norm_kernels.sum_inputs[tiling.grid](inputs, sums, **tiling.sizes)
     grid, sizes = _totalling(tiling)
@@ -75,7 +75,7 @@ def _forward(
     if window:
         pool.pick(inputs, window, weight, picked, places)
         inputs = picked
-    tiling = Tiling.for_mapping(inputs)
+    tiling = Tiling(inputs, tiles.MAPPING)
     arguments = (inputs, shortcut, weight, bias, moments, outputs, given(masks), relu)
     norm_kernels.normalise[tiling.grid](*arguments, **tiling.sizes)
     return results
@@ -102,7 +102,7 @@ def _backward(
     of_inputs, joined, of_weight, of_bias = results
     groups = len(moments)
 
-    tiling = Tiling.for_summing(upstream)
+    tiling = Tiling(upstream, tiles.SUMMING)
     sums, totals = _empty_pairs(inputs, groups * tiling.parts), _empty_pairs(inputs, groups)
     read = (upstream, second_upstream, given(masks), picked if window else inputs, weight, bias, moments)
     norm_kernels.sum_gradients[tiling.grid](*read, given(joined), sums, relu, **tiling.sizes)
@@ -114,7 +114,7 @@ def _backward(
     if window:
         pool.spread(upstream, places, window, of_inputs, (inputs, weight, moments, totals, of_weight, of_bias))
     else:
-        tiling = Tiling.for_mapping(inputs)
+        tiling = Tiling(inputs, tiles.MAPPING)
         arguments = (upstream, inputs, weight, bias, moments, totals, of_inputs, of_weight, of_bias, groups, relu)
         norm_kernels.input_gradients[tiling.grid](*arguments, **tiling.sizes)
     return results

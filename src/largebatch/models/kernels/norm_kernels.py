@@ -41,12 +41,12 @@ def sum_inputs(inputs, sums, rows, channels, parts, turns, HEIGHT: tl.constexpr,
     exact = sums.dtype.element_ty
     group, part, first = locate(parts, channels, WIDTH, LAST_FIRST=True)
     lanes = first + tl.arange(0, WIDTH)[None, :]
-    origin = load_row(inputs, group * rows, lanes, channels).to(exact)
+    origin = load_row(inputs, group * rows, lanes, channels)
     total, squares = tl.zeros((HEIGHT, WIDTH), exact), tl.zeros((HEIGHT, WIDTH), exact)
     for turn in range(turns):
         row, real_row = tile_rows(group, part * turns + turn, rows, HEIGHT)
         present = real_row & (lanes < channels)
-        values = tl.where(present, tl.load(inputs + row * channels + lanes, present).to(exact) - origin, 0.0)
+        values = tl.load(inputs + row * channels + lanes, present, origin).to(exact) - origin.to(exact)
         total += values
         squares += values * values
     store_pair(sums, group * parts + part, tl.sum(total, 0)[None, :], tl.sum(squares, 0)[None, :], lanes, channels)

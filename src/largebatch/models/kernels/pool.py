@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from largebatch.models.kernels import tiles
 from largebatch.models.kernels.norm_kernels import load_affine, load_trend, store_parameter_gradients
 from largebatch.models.kernels.tiles import Tiling, grouped, load_row, locate, tile_rows, ungrouped
 
@@ -41,6 +42,11 @@ def _pixel(row, group, rows, TALL: tl.constexpr, BROAD: tl.constexpr):
     return group * (rows // (TALL * BROAD)) + own // (TALL * BROAD), own // BROAD % TALL, own % BROAD
 
 
+@triton.jit
+def _clamp(position, COUNT: tl.constexpr):
+    return tl.minimum(tl.maximum(position, 0), COUNT - 1)
+
+
 @triton.jit(do_not_specialize=["rows", "parts", "turns"])
 def _pick(
     inputs, signs, picked, places,
@@ -58,19 +64,20 @@ def _pick(
         row, real_row = tile_rows(group, part * turns + turn, rows, HEIGHT)
         image, out_y, out_x = _pixel(row, group, rows, OUT_TALL, OUT_BROAD)
         present = real_row & (lanes < channels)
-        best = tl.full((HEIGHT, WIDTH), float("-inf"), EXACT)
-        winner, place = best, tl.zeros((HEIGHT, WIDTH), tl.int32)
-        for down in tl.static_range(KERNEL):
-            for across in tl.static_range(KERNEL):
-                y, x = out_y * STRIDE - PADDING + down, out_x * STRIDE - PADDING + across
-                inside = present & (y >= 0) & (y < TALL) & (x >= 0) & (x < BROAD)
-                values = tl.load(inputs + ((image * TALL + y) * BROAD + x) * channels + lanes, inside).to(EXACT)
-                keys = values
-                if signs is not None:
-                    keys = values * sign
-                better = inside & ((keys > best) | (keys != keys))  # a NaN wins, as in torch
-                best, winner = tl.where(better, keys, best), tl.where(better, values, winner)
-                place = tl.where(better, down * KERNEL + across, place)
+        top, left = out_y * STRIDE - PADDING, out_x * STRIDE - PADDING
+        for step in tl.static_range(KERNEL * KERNEL):
+            # Beyond the edge a window sees the edge again, which saves a test of each value.
+            y, x = _clamp(top + step // KERNEL, TALL), _clamp(left + step % KERNEL, BROAD)
+            values = tl.load(inputs + ((image * TALL + y) * BROAD + x) * channels + lanes, present, 0.0).to(EXACT)
+            keys, here = values, tl.broadcast_to((y - top) * KERNEL + x - left, (HEIGHT, WIDTH))
+            if signs is not None:
+                keys = values * sign
+            if step == 0:
+                best, winner, place = keys, values, here
+            else:
+                winner, place = tl.where(keys > best, values, winner), tl.where(keys > best, here, place)
+                best = tl.maximum(best, keys, propagate_nan=tl.PropagateNan.ALL)
+        winner = best if signs is None else tl.where(best == best, winner, best)  # a NaN wins, as in torch
         tl.store(picked + row * channels + lanes, winner.to(picked.dtype.element_ty), present)
         tl.store(places + row * channels + lanes, place.to(tl.uint8), present)
 
@@ -119,7 +126,7 @@ def empty_picks(inputs: Tensor, window: list[int]) -> tuple[Tensor, Tensor]:
 
 
 def pick(inputs: Tensor, window: list[int], signs: Tensor | None, picked: Tensor, places: Tensor) -> None:
-    tiling = Tiling.for_mapping(picked)
+    tiling = Tiling(picked, tiles.POOLING)
     geometry = (*inputs.shape[2:4], *window)
     _pick[tiling.grid](inputs, signs, picked, places, *geometry, EXACT=_exact_type(inputs), **tiling.sizes)
 
@@ -128,7 +135,7 @@ def spread(
     upstream: Tensor, places: Tensor, window: list[int], of_inputs: Tensor, norm: tuple[Tensor | None, ...]
 ) -> None:
     """`norm` is BN's inputs, weight, moments and totals, and room for the gradients of its weight and bias."""
-    tiling = Tiling.for_mapping(of_inputs)
+    tiling = Tiling(of_inputs, tiles.POOLING)
     arguments = (upstream, places, of_inputs, *norm, tiling.groups, *of_inputs.shape[2:4], *window)
     _spread[tiling.grid](*arguments, EXACT=_exact_type(upstream), **tiling.sizes)
 

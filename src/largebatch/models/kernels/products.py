@@ -1,6 +1,6 @@
 """The two matrix products of `expansion`, group by group, each with the elementwise steps beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -8,9 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from largebatch.models.kernels.norm import empty_masks, given
-from largebatch.models.kernels.tiles import apply_mask, blocks, load_row, locate, rectify, store_mask, tile_rows
-
-MIN_PROGRAMS = 256
+from largebatch.models.kernels.tiles import apply_mask, blocks, load_row, locate, rectify, tile_rows
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,10 @@ class Blocking:
     depth: int  # the values that one step sums over, or the right factor's channels
     warps: int
     stages: int
+    programs: int = 0  # that share a sum over rows
+
+    def within(self, channels: int, depth: int) -> "Blocking":
+        return replace(self, width=min(self.width, channels), depth=min(self.depth, depth))
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -27,12 +29,11 @@ class Blocking:
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-def over_rows_blocking(channels: int, depth: int, joins: bool) -> Blocking:
-    return Blocking(64, min(channels, 64), min(depth, 128), 4, 3)
-
-
-def over_channels_blocking(channels: int, depth: int, adds: bool) -> Blocking:
-    return Blocking(64, min(channels, 128), min(depth, 64), 4, 3)
+# The fastest of those that were timed on Hopper, and that fit Ampere's registers and shared memory.
+OVER_ROWS = Blocking(height=64, width=64, depth=128, warps=4, stages=3, programs=264)
+OVER_JOINED_ROWS = Blocking(height=32, width=64, depth=128, warps=4, stages=4, programs=264)
+OVER_CHANNELS = Blocking(height=64, width=128, depth=64, warps=4, stages=3)
+OVER_CHANNELS_WITH_SHORTCUT = Blocking(height=64, width=128, depth=64, warps=4, stages=3)
 
 
 @triton.jit(do_not_specialize=["rows", "parts", "turns"])
@@ -45,7 +46,8 @@ def _sum_over_rows(
     group, part, both = locate(parts, channels * right_blocks, WIDTH, LAST_FIRST=True)
     first, right_first = both // WIDTH // right_blocks * WIDTH, both // WIDTH % right_blocks * DEPTH
     lanes, right_lanes = first + tl.arange(0, WIDTH), right_first + tl.arange(0, DEPTH)
-    product, total = tl.zeros((WIDTH, DEPTH), exact), tl.zeros((HEIGHT, WIDTH), exact)
+    product, total = tl.zeros((WIDTH, DEPTH), exact), tl.zeros((WIDTH, 16), exact)
+    ones = tl.full((HEIGHT, 16), 1.0, exact).to(left.dtype.element_ty)  # tensor cores add up the rows too
     for turn in range(turns):
         row, real_row = tile_rows(group, part * turns + turn, rows, HEIGHT)
         at = row * channels + lanes[None, :]
@@ -58,10 +60,10 @@ def _sum_over_rows(
             tl.store(joined + at, values, real_row & (right_first == 0))
         factors = tl.load(right + row * right_channels + right_lanes[None, :], real_row, 0.0)
         product = tl.dot(tl.trans(values), factors, product, input_precision="ieee", out_dtype=exact)
-        total += values.to(exact)
+        total = tl.dot(tl.trans(values), ones, total, input_precision="ieee", out_dtype=exact)
     out = (group * parts + part) * channels + lanes
     tl.store(products + out[:, None] * right_channels + right_lanes[None, :], product)
-    tl.store(sums + out, tl.sum(total, 0), right_first == 0)
+    tl.store(sums + out, tl.sum(total, 1) / 16, right_first == 0)
 
 
 @triton.jit
@@ -72,6 +74,17 @@ def _add_product(total, left, right, row, real_row, lanes, depth, channels, DEPT
         factors = tl.load(right + inner[:, None] * channels + lanes)
         total = tl.dot(values, factors, total, input_precision="ieee", out_dtype=total.dtype)
     return total
+
+
+@triton.jit
+def _store_mask_by_product(masks, values, row, real_row, first, channels, WIDTH: tl.constexpr):
+    """As `store_mask`. A product leaves neighbouring values in different threads, and another gathers them fastest."""
+    BYTES: tl.constexpr = max(16, WIDTH // 8)  # tensor cores take no fewer
+    lane, byte = tl.arange(0, WIDTH)[:, None], tl.arange(0, BYTES)[None, :]
+    place_values = tl.where(lane // 8 == byte, 1 << lane % 8, 0).to(tl.float16)
+    packed = tl.dot((values > 0).to(tl.float16), place_values)
+    at = masks + row * (channels // 8) + first // 8 + byte
+    tl.store(at, packed.to(tl.int32).to(tl.uint8), real_row & (byte < WIDTH // 8))
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
@@ -99,15 +112,15 @@ def _sum_over_channels(
     rounded = values.to(outputs.dtype.element_ty)
     tl.store(outputs + at, rounded, real_row)
     if masks is not None:
-        store_mask(masks, rounded, row, real_row, first, channels, HEIGHT, WIDTH)
+        _store_mask_by_product(masks, rounded, row, real_row, first, channels, WIDTH)
 
 
 def _over_rows_plan(left: Tensor, right: Tensor, joins: bool) -> tuple[Blocking, int, int]:
     """The blocking, the parts of a group's rows, and the programs for each part of each group."""
     (groups, rows, channels), depth = left.shape, right.shape[2]
-    blocking = over_rows_blocking(channels, depth, joins)
+    blocking = (OVER_JOINED_ROWS if joins else OVER_ROWS).within(channels, depth)
     programs = (channels // blocking.width) * (depth // blocking.depth)
-    return blocking, min(max(1, MIN_PROGRAMS // (groups * programs)), blocks(rows, blocking.height)), programs
+    return blocking, min(max(1, blocking.programs // (groups * programs)), blocks(rows, blocking.height)), programs
 
 
 def _over_rows_results(
@@ -156,7 +169,8 @@ def sum_over_channels(
     """
     outputs, masks = _over_channels_results(left, right, second_left, second_right, scales, shifts, shortcut)
     (groups, rows, channels), depth = outputs.shape, left.shape[2]
-    blocking = over_channels_blocking(channels, min(depth, channels), shortcut is not None)
+    blocking = OVER_CHANNELS if shortcut is None else OVER_CHANNELS_WITH_SHORTCUT
+    blocking = blocking.within(channels, min(depth, channels))
     parts = blocks(rows, blocking.height)
     tensors = (left, right, second_left, second_right, scales, shifts, shortcut, outputs, given(masks))
     counts = (rows, channels, depth, depth * channels if right.dim() == 3 else 0, parts)

@@ -6,56 +6,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE_VALUES = 2048
-MAX_WIDTH = 64
-MIN_PROGRAMS = 512  # several for each multiprocessor, before a program takes a second tile
-SUMMING_TURNS = 32  # tiles for a program that leaves a sum, so that there are few sums to add up
-MAPPING_TURNS = 2  # and for one that does not
-
 
 @dataclass(frozen=True)
+class TileShape:
+    values: int
+    warps: int
+    max_width: int
+    max_turns: int
+    min_programs: int  # before a program takes a second tile
+
+
+# The fastest of those that were timed on Hopper. A program that leaves a sum takes many tiles, so that few are left.
+SUMMING = TileShape(values=2048, warps=4, max_width=64, max_turns=32, min_programs=512)
+MAPPING = TileShape(values=2048, warps=4, max_width=64, max_turns=2, min_programs=512)
+POOLING = TileShape(values=1024, warps=4, max_width=64, max_turns=2, min_programs=512)
+
+
 class Tiling:
     """A program takes `turns` tiles of height x width values, one below the other. They are a part of one group."""
 
-    groups: int
-    rows: int  # in a group
-    channels: int
-    max_turns: int
-
-    @classmethod
-    def for_summing(cls, values: Tensor) -> "Tiling":
-        return cls(len(values), values.shape[1:-1].numel(), values.shape[-1], SUMMING_TURNS)
-
-    @classmethod
-    def for_mapping(cls, values: Tensor) -> "Tiling":
-        return cls(len(values), values.shape[1:-1].numel(), values.shape[-1], MAPPING_TURNS)
-
-    @property
-    def width(self) -> int:
-        return min(MAX_WIDTH, max(8, power_of_two_from(self.channels)))
-
-    @property
-    def height(self) -> int:
-        return TILE_VALUES // self.width
-
-    @property
-    def turns(self) -> int:
-        tiles = self.groups * blocks(self.rows, self.height) * blocks(self.channels, self.width)
-        return max(1, min(self.max_turns, tiles // MIN_PROGRAMS, blocks(self.rows, self.height)))
-
-    @property
-    def parts(self) -> int:
-        return blocks(self.rows, self.turns * self.height)
-
-    @property
-    def grid(self) -> tuple[int]:
-        return (self.groups * self.parts * blocks(self.channels, self.width),)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The last arguments of every tiled kernel."""
-        counts = {"rows": self.rows, "channels": self.channels, "parts": self.parts, "turns": self.turns}
-        return counts | {"HEIGHT": self.height, "WIDTH": self.width}
+    def __init__(self, values: Tensor, shape: TileShape) -> None:
+        self.groups, self.rows, self.channels = len(values), values.shape[1:-1].numel(), values.shape[-1]
+        width = min(shape.max_width, max(8, power_of_two_from(self.channels)))
+        height = shape.values // width
+        columns, tiles_down = blocks(self.channels, width), blocks(self.rows, height)
+        turns = max(1, min(shape.max_turns, tiles_down, self.groups * tiles_down * columns // shape.min_programs))
+        self.parts = blocks(tiles_down, turns)
+        self.grid = (self.groups * self.parts * columns,)
+        # The last arguments of every tiled kernel.
+        self.sizes = {"rows": self.rows, "channels": self.channels, "parts": self.parts, "turns": turns}
+        self.sizes |= {"HEIGHT": height, "WIDTH": width, "num_warps": shape.warps}
 
 
 def grouped(values: Tensor, groups: int) -> Tensor:
