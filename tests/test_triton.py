@@ -142,7 +142,7 @@ def one_pass(spec, images, fast_paths, compiled=False):
     images = images.contiguous() if spec.own_model else images
     model.context.begin(torch.arange(len(images), device=images.device))
     loss = (torch.compile(network, fullgraph=True, dynamic=False) if compiled else network)(images).logsumexp(1).sum()
-    gradients = torch.autograd.grad(loss, list(network.parameters()))
+    gradients = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
     return loss, gradients, dict(model.context.statistics)
 
 
