@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from coco_support import write_coco
+from fake_cluster import cluster, warm_process  # noqa: F401 (fixtures)
 from PIL import Image
 
 from largebatch.data.prepare import prepare
@@ -57,3 +58,11 @@ def coco_pack(coco_folder, tmp_path_factory):
     pack = tmp_path_factory.mktemp("packs") / "shapes"
     prepare(coco_folder, pack)
     return pack
+
+
+@pytest.fixture(scope="session")
+def two_packs(tmp_path_factory):
+    """Of equal shape, with other images."""
+    from projects import make_pack
+
+    return [make_pack(tmp_path_factory.mktemp("grey"), seed) for seed in (1, 2)]

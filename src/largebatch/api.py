@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -11,28 +12,40 @@ from pathlib import Path
 
 from largebatch.cost.model import kind_of
 from largebatch.data.header import read_header
-from largebatch.errors import UserError, unknown
+from largebatch.errors import UserError
+from largebatch.grid_plan import plan_grids
 from largebatch.launch import budget, own_model
+from largebatch.launch import cancel as cancelling
 from largebatch.launch import predict as forecasting
 from largebatch.launch.hardware import setup_of
 from largebatch.launch.join import run_in_seat
 from largebatch.launch.plan import Plan, PlannedRun, Wishes, make_plan
 from largebatch.launch.seat import Seat
 from largebatch.launch.slurm import NoAnswer
-from largebatch.launch.status import ACTIVE, RunStatus, statuses, with_existing_runs
+from largebatch.launch.status import ACTIVE, RunStatus, of_other_model, statuses, statuses_as_asked, with_existing_runs
 from largebatch.launch.submit import Guards, Submission, submit
-from largebatch.papers import TABLES
 from largebatch.papers.table import Cell, Claim, Scale, Table
-from largebatch.placement import timed_rank_limit
 from largebatch.profile import usable_cores
-from largebatch.report import definitions
+from largebatch.report import definitions, run_table
 from largebatch.report.scores import Scorer, Scores
 from largebatch.report.sweep import ACCURACY, Search, Sweep
 from largebatch.report.timings import Whereabouts
-from largebatch.runfile import Request, load_run_file, load_run_folder, request_for
+from largebatch.runfile import Request
 from largebatch.spec import RunSpec
-from largebatch.store import Run, Store
-from largebatch.targets import Options, Target, is_run, tables, tables_with_runs
+from largebatch.store import Store
+from largebatch.targets import (
+    Grid,
+    Options,
+    Target,
+    as_list,
+    grids,
+    origin_of,
+    require_data_used,
+    run_grid,
+    run_request,
+    tables_with_runs,
+    with_other_models,
+)
 
 __all__ = [
     "Cell",
@@ -41,10 +54,12 @@ __all__ = [
     "Options",
     "Plan",
     "RunSpec",
+    "RunsFailed",
     "Scale",
     "Search",
     "Table",
     "Wishes",
+    "cancel",
     "export",
     "plan",
     "plot",
@@ -59,71 +74,38 @@ __all__ = [
 ]
 
 POLL_S = (1.0, 30.0)  # between looks at the queue, growing
+Targets = Sequence[Target] | Target
 
 
-def _run_request(target: Path, options: Options, packs: Mapping[str, Path]) -> Request:
-    folder = target if target.exists() else options.store.run(str(target)).path
-    if not folder.is_dir():
-        return load_run_file(target, packs)
-    if not (folder / "spec.json").exists():
-        raise UserError(f"{target} is neither a run file nor a run's folder")
-    return load_run_folder(Run(folder.resolve()), packs)
+class RunsFailed(UserError):
+    """Some runs did not come as far as was asked."""
+
+    def __init__(self, message: str, runs: Sequence[RunStatus] = ()) -> None:
+        super().__init__(message)
+        self.runs = runs
 
 
-def plan(targets: Sequence[Target], options: Options) -> Plan:
+def plan(targets: Targets, options: Options) -> Plan:
     """Which runs the targets need and where each would go. It changes nothing, and needs no data or SLURM."""
     profile = options.profile()
-    requests: list[tuple[int, str, Request]] = []
-    rows, needs_cluster, out_of_reach = [], [], set()
-    for target in targets:
-        if not isinstance(target, Table) and is_run(target, options):
-            requests.append((0, Path(target).name, _run_request(Path(target), options, profile.data)))
-            continue
-        folders = (Path.cwd(),) if isinstance(target, Table) else (Path(target).resolve().parent, Path.cwd())
-        for each in tables(target, options):
-            rows += [cell.row for cell in each.cells]
-            for offset, label, spec in each.runs(options.only or ""):
-                if each.scale == "paper" and not options.cluster and _is_costly(spec):
-                    needs_cluster.append(each.name)
-                if spec.timing and spec.timing.ranks > timed_rank_limit(profile):
-                    out_of_reach.add(spec.timing.ranks)
-                    continue
-                named = f"{each.name}: {label}" if len(targets) > 1 else label
-                requests.append((offset, named, request_for(spec, profile.data, folders)))
-    if not requests and not out_of_reach:
-        raise UserError(f"--only: {unknown('row', options.only, dict.fromkeys(rows))}")
-    ordered = [(label, request) for _, label, request in sorted(requests, key=lambda item: item[0])]
-    made = make_plan(ordered, profile, options.store, options.wishes)
-    if out_of_reach:
-        counts = ", ".join(map(str, sorted(out_of_reach)))
-        made.notes.append(f"Timings on {counts} ranks are left out: a run gets {timed_rank_limit(profile)} here.")
-    if needs_cluster:
-        made.obstacles.insert(
-            0,
-            f"cluster: {needs_cluster[0]} at paper scale takes many GPU-hours, and no cluster was named. Pass "
-            "--cluster FILE (make: CLUSTER=FILE; examples are in jobs/clusters/), or try it here with "
-            "--scale small (make: SCALE=small).",
-        )
-    return made
+    return plan_grids(grids(as_list(targets), options, profile.data), options, profile)
 
 
 def plan_run(path: Path, options: Options) -> Plan:
     """The plan for a run file or a run's folder. Its last run is that one, and the others are its parents."""
     profile = options.profile()
-    return make_plan([(path.name, _run_request(path, options, profile.data))], profile, options.store, options.wishes)
+    return plan_grids([run_grid(Path(path), options, profile.data)], options, profile)
 
 
 def plan_repeat(path: Path, options: Options) -> tuple[Plan, Plan]:
     """Plans for a run as it stands, and for the same run in a results folder that has not finished it."""
-    folder = (path if path.exists() else options.store.run(str(path)).path).resolve()
-    if not (folder / "spec.json").exists():
+    original = options.store.named_run(path)
+    if not original:
         raise UserError(f"{path} is no run's folder or id")
-    original = with_existing_runs(plan_run(folder, replace(options, results=folder.parents[1])))
-    if not original.obstacles and not folder.name.startswith(original.runs[-1].stem):
-        raise UserError(f"{original.runs[-1].task.pack} is not the data of run {folder.name}; pass that with --data")
     folders = (options.store.root / "repeats" / str(number) for number in itertools.count(1))
-    fresh = next(each for each in folders if not Store(each).run(folder.name).result())
-    return original, plan_run(folder, replace(options, results=fresh))
+    fresh = next(each for each in folders if not Store(each).run(original.id).result())
+    as_it_stands = plan_run(original.path, replace(options, results=original.path.parents[1]))
+    return with_existing_runs(as_it_stands), plan_run(original.path, replace(options, results=fresh))
 
 
 def join(path: Path, options: Options, guards: Guards, seat: Seat) -> list[RunStatus]:
@@ -133,7 +115,10 @@ def join(path: Path, options: Options, guards: Guards, seat: Seat) -> list[RunSt
     given = (
         int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) if seat.launch_id else usable_cores() * seat.nodes // seat.ranks
     )
-    request = _run_request(path, options, profile.data)
+    request = run_request(path, options, profile.data)
+    require_data_used([request.spec], options)
+    if options.wishes.ranks not in (None, seat.ranks):
+        raise UserError(f"--ranks {options.wishes.ranks}: {seat.ranks} ranks were started")
     if request.spec.timing:
         raise UserError(f"{path}: a timing starts its own ranks. Run this without srun or torchrun.")
     limit = max(seat.ranks, request.spec.workers or 0)
@@ -148,13 +133,21 @@ def join(path: Path, options: Options, guards: Guards, seat: Seat) -> list[RunSt
     return run_in_seat(replace(grid, runs=grid.runs[-1:]), guards, seat)
 
 
-def _is_costly(spec: RunSpec) -> bool:
-    counts = spec.data_set.counts
-    return counts is not None and counts[0] > 1_000_000
+def status(targets: Targets, options: Options) -> list[RunStatus]:
+    return statuses_as_asked(with_existing_runs(plan(targets, options)))
 
 
-def status(targets: Sequence[Target], options: Options) -> list[RunStatus]:
-    return statuses(with_existing_runs(plan(targets, options)))
+def cancel(targets: Targets, options: Options) -> list[str]:
+    """Cancel the jobs of the targets' runs, and of what the same files held when they were submitted. Returns the
+    jobs' ids."""
+    asked_from = [origin_of(target, options) for target in as_list(targets)]
+    try:
+        stems = [planned.stem for planned in plan(targets, options).runs]
+    except Exception:  # an edit may have broken a file, and a Python file may raise anything
+        if not all(cancelling.has_jobs_from(options.store, origin) for origin in asked_from):
+            raise
+        stems = []
+    return cancelling.cancel(options.store, stems, asked_from)
 
 
 def run(
@@ -175,11 +168,30 @@ def run(
             current = statuses(grid, model)
             watch(current)
             if not submission.left_out and not any(each.state in ACTIVE for each in current):
-                return first, current
+                return first, [_as_submitted(each, first, grid.store) for each in current]
             if waiting := [each for each in grid.runs if each.task.run.id in submission.left_out]:
-                submission = submit(replace(grid, runs=waiting), guards)
+                submission = submit(replace(grid, runs=waiting), replace(guards, same_model=False))
         time.sleep(pause)
         pause = min(pause * 1.05, POLL_S[1])
+
+
+def _as_submitted(status: RunStatus, submission: Submission, store: Store) -> RunStatus:
+    """While a run waited, another command may have given it another version of the user's model."""
+    asked, trained = submission.models.get(status.run), store.run(status.run).source_digests()
+    return of_other_model(status) if asked and trained and asked not in trained else status
+
+
+def require_done(grid: Plan, runs: Sequence[RunStatus]) -> None:
+    """Raise `RunsFailed` unless each run has come as far as the plan asks. Divergence is a result."""
+    arrived = {planned.task.run.id for planned in grid.runs if planned.task.settled}
+    if unfinished := [run for run in runs if run.run not in arrived or run.state == "other-model"]:
+        heading = f"{len(unfinished)} of {len(runs)} runs did not finish:"
+        advice = "See `largebatch logs RUN_ID`. Repeating the command resumes."
+        raise RunsFailed("\n".join([heading, *(run.outcome for run in unfinished), advice]), unfinished)
+
+
+def run_to_end(grid: Plan, guards: Guards | None = None) -> None:
+    require_done(grid, run(grid, guards or Guards())[1])
 
 
 def _distinct_training(grid: Plan) -> list[PlannedRun]:
@@ -193,21 +205,24 @@ def _distinct_training(grid: Plan) -> list[PlannedRun]:
     return list(runs.values())
 
 
-def plan_timings(targets: Sequence[Target], options: Options) -> Plan:
+def plan_timings(targets: Targets, options: Options) -> Plan:
     """The timings that fit the cost model to the targets' runs on this site."""
     grid = plan(targets, options)
     if grid.obstacles:
         raise UserError("\n".join(grid.obstacles))
     kinds = {kind_of(each.task.spec): each for each in reversed(_distinct_training(grid))}
     requests = [
-        (f"{spec.model}, batch {spec.batch}", Request(spec, each.task.pack, each.task.module_folders))
+        (
+            f"{spec.model}, batch {spec.batch}",
+            Request(spec, each.task.pack, each.task.module_folders, model_files=each.task.model_files),
+        )
         for each in kinds.values()
         for spec in forecasting.timings_for(each.task.spec, grid.profile, each.data.train_images if each.data else 0)
     ]
     return make_plan(requests, grid.profile, grid.store, options.wishes)
 
 
-def predict(targets: Sequence[Target], options: Options, batches: Sequence[int] = ()) -> list[forecasting.Prediction]:
+def predict(targets: Targets, options: Options, batches: Sequence[int] = ()) -> list[forecasting.Prediction]:
     """For each distinct run of the targets, at each of `batches` or else at its own."""
     grid = plan(targets, options)
     model, resized = budget.model_of(grid), []
@@ -220,7 +235,9 @@ def predict(targets: Sequence[Target], options: Options, batches: Sequence[int] 
     predictions = []
     for each in _distinct_training(replace(grid, runs=resized)):
         spec = each.task.spec
-        work = model.work(spec, each.footprint) or model.work(spec, own_model.check_model(each.task).footprint)
+        if not (work := model.work(spec, each.footprint)):
+            with tempfile.TemporaryDirectory() as workspace:
+                work = model.work(spec, own_model.check_model(each.task, Path(workspace)).footprint)
         assert work
         predictions.append(forecasting.predict(each, grid.profile, model, work))
     return predictions
@@ -228,60 +245,78 @@ def predict(targets: Sequence[Target], options: Options, batches: Sequence[int] 
 
 def _scorer(options: Options) -> Scorer:
     """Packs given with `data` say which data is meant."""
-    named = options.profile().data if options.cluster else options.data
+    named = options.profile().data if options.cluster else options.packs
     meant = {
-        name: read_header(Path(pack)).fingerprint
-        for name, pack in named.items()
-        if name in options.data or Path(pack).exists()
+        name: read_header(pack).fingerprint for name, pack in named.items() if name in options.data or pack.exists()
     }
     here = Whereabouts(cache(lambda: setup_of(options.profile(), options.wishes.choices)), bool(options.cluster))
     return Scorer(options.store, meant, here)
 
 
-def scores(targets: Sequence[Target], options: Options) -> list[Scores]:
-    """It needs only the results folder."""
+def _grids_to_score(targets: Targets, options: Options) -> list[Grid]:
+    """The run files and ids among the targets make one table."""
+    found = [with_other_models(grid, options) for grid in grids(as_list(targets), options, options.profile().data)]
+    cells = {cell.row: cell for grid in found if grid.is_run for cell in grid.table.cells}
+    tables = [grid for grid in found if not grid.is_run]
+    return [*tables, Grid(run_table.table_of(list(cells.values())))] if cells else tables
+
+
+def scores(targets: Targets, options: Options) -> list[Scores]:
+    """For a table, it needs only the results folder."""
     scorer = _scorer(options)
-    return [scorer.score(each) for target in targets for each in tables(target, options)]
+    return [scorer.score(grid.as_asked(options)) for grid in _grids_to_score(targets, options)]
 
 
-def write_tables(all_scores: list[Scores], options: Options) -> list[Path]:
-    """A table that is not built in leaves its definition too, for `make tables`, `report` and `export`."""
+def _scores_to_write(targets: Targets, options: Options, keep: bool = True) -> list[Scores]:
+    """With `keep`, a table that is not built in leaves its definition, for `make tables`, `report` and `export`.
+    That is the table as it is defined, whatever the options show of it."""
+    store, scorer, found = options.store, _scorer(options), _grids_to_score(targets, options)
+    definitions.require_own_names([grid.table for grid in found], store)
+    all_scores = [scorer.score(grid.as_asked(options)) for grid in found]
+    for grid, scored in zip(found, all_scores, strict=True):
+        if keep and not (grid.stored and definitions.path_of(store, grid.table.file_stem).exists()):
+            definitions.keep(replace(grid.table, fingerprints=scored.table.fingerprints), store)
+    return all_scores
+
+
+def written_tables(targets: Targets, options: Options) -> list[tuple[Scores, list[Path]]]:
+    """Write the tables. Returns each one's scores and files."""
     from largebatch.report.tables import write_table
 
-    for each in all_scores:
-        if each.table.name not in TABLES:
-            definitions.save(each.table, options.store)
-    return [path for each in all_scores for path in write_table(each, options.store)]
+    return [(scored, write_table(scored, options.store)) for scored in _scores_to_write(targets, options)]
 
 
-def table(targets: Sequence[Target], options: Options) -> list[Path]:
-    return write_tables(scores(targets, options), options)
+def table(targets: Targets, options: Options) -> list[Path]:
+    return [path for _, paths in written_tables(targets, options) for path in paths]
 
 
-def plot(targets: Sequence[Target], options: Options) -> list[Path]:
+def plot(targets: Targets, options: Options) -> list[Path]:
     from largebatch.report.figures import write_figures
 
-    return write_figures(scores(targets, options), options.store)
+    return write_figures(_scores_to_write(targets, options), options.store)
 
 
-def report(targets: Sequence[Target], options: Options) -> Path:
+def report(targets: Targets, options: Options) -> Path:
     from largebatch.report.page import write_page
 
     return write_page(scores(targets, options), options.store.root / "report.html")
 
 
-def export(targets: Sequence[Target], options: Options, path: Path | None = None, with_paths: bool = False) -> Path:
+def export(targets: Targets, options: Options, path: Path | None = None, with_paths: bool = False) -> Path:
     from largebatch.report.export import write_archive
 
-    all_scores = scores(targets, options)
+    all_scores = _scores_to_write(targets, options, keep=False)
     usual = options.store.root / "exports" / f"{all_scores[0].table.file_stem}.zip"
-    return write_archive(all_scores, options.store, path or usual, with_paths)
+    return write_archive(all_scores, options.store, Path(path or usual), with_paths)
 
 
-def reproduce(targets: Sequence[Target], options: Options, guards: Guards | None = None) -> list[Path]:
-    """Submit, wait, and write the tables and figures."""
-    run(plan(targets, options), guards or Guards())
-    return table(targets, options) + plot(targets, options)
+def reproduce(targets: Targets, options: Options, guards: Guards | None = None) -> list[Path]:
+    """Submit, wait, and write the tables and figures. Then it raises `RunsFailed` if any run did not finish."""
+    grid = plan(targets, options)
+    _, runs = run(grid, guards or Guards())
+    paths = table(targets, options) + plot(targets, options)
+    require_done(grid, runs)
+    return paths
 
 
 def sweep(
@@ -289,11 +324,13 @@ def sweep(
     options: Options,
     search: Search,
     seeds: int = 3,
-    train: Callable[[Plan], object] = lambda grid: run(grid, Guards()),
+    train: Callable[[Plan], object] = run_to_end,
 ) -> Table:
     """Have `train` run each round of trials, and return the sweep's table."""
     profile = options.profile()
-    request = _run_request(path, options, profile.data)
+    path = Path(path)
+    request = run_request(path, options, profile.data)
+    require_data_used([request.spec], options)
     if request.spec.detects or request.spec.timing or request.spec.measure:
         raise UserError(f"{path}: sweep compares top-1 errors, so it needs a run that trains a classifier")
     given = make_plan([(path.name, request)], profile, options.store, options.wishes)
@@ -302,10 +339,11 @@ def sweep(
     study = Sweep(path.stem, request.spec, data, search, seeds)
     trained: set[str] = set()
     while True:
-        found = study.table(Scorer(options.store))
+        found = replace(study.table(Scorer(options.store)), source=definitions.source_of(path, options.store))
+        definitions.require_own_names([found], options.store)
         runs = sorted(found.runs(only=ACCURACY), key=lambda each: each[0])
         if trained >= (hashes := {spec.hash for _, _, spec in runs}):
             return found
         requests = [(label.replace(f", {ACCURACY}", ""), request.for_spec(spec)) for _, label, spec in runs]
-        train(make_plan(requests, profile, options.store, options.wishes))
+        train(replace(make_plan(requests, profile, options.store, options.wishes), tables=[found]))
         trained |= hashes

@@ -1,5 +1,6 @@
 """Files that are either whole or absent, and the format version that they carry."""
 
+import errno
 import json
 import os
 import uuid
@@ -12,22 +13,30 @@ from largebatch.errors import UserError
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write under a hidden name, and rename to `path` once the bytes are on disk."""
+def atomic_write(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """Write under a hidden name, and rename to `path` once the bytes are on disk.
+
+    Only its owner can read a `private` file.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        partial.touch(0o600 if private else 0o666)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a failed write names no file
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    with atomic_write(path, private) as file:
         file.write(text.encode())
 
 
@@ -42,8 +51,8 @@ def csv_text(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, record: Mapping[str, Any], private: bool = False) -> None:
+    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n", private)
 
 
 def read_json(path: Path) -> dict[str, Any]:

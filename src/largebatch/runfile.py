@@ -1,21 +1,23 @@
 """Reading a user's run file, and finding the packs that specs name."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from largebatch import catalogue
-from largebatch.data.header import Header, read_header
+from largebatch.data.header import Header, header_path, read_header
 from largebatch.errors import UserError, nearest, unknown
 from largebatch.measures import Score
+from largebatch.pins.frozen import FrozenCopy
 from largebatch.settings import read_toml
 from largebatch.spec import PACK_BY_PATH, PARENT_FIELDS, RunSpec
-from largebatch.store import Run
+from largebatch.store import Run, data_fingerprint
 from largebatch.task import backbone_link, digest_of
 
 MAX_ANCESTORS = 32
 MEASURE_FIELDS = (*PARENT_FIELDS, "measure", "ghost_batch", "train_images", "val_images", "precision")
+DEFAULTS_OF_PACK = ("augmentation", "image_size", "mean", "std")
 SMALL_IMAGE = 64  # pixels a side; larger images are treated as photographs
 
 
@@ -28,6 +30,18 @@ class Request:
     module_folders: tuple[Path, ...] = ()  # where the user's model is looked for first
     parents: tuple["Request", ...] = ()
     backbone: Path | None = None
+    model_files: tuple[str, ...] = ()  # files that the user's model reads, as the run file declares them
+    pinned_data: str | None = None  # the fingerprint in its id, where a run's id or a stored table has fixed it
+    as_recorded: bool = False  # it means the model that its run recorded, and not the files as they are now
+    peers: tuple[Run, ...] = ()  # other runs that must be of the same version of the model, such as its table's
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the data that it would train on. None while a pack is not at hand."""
+        of_parents = [parent.fingerprint for parent in self.parents]
+        if self.pack is None or None in of_parents:
+            return None
+        return data_fingerprint(self.spec, read_header(self.pack).fingerprint, list(filter(None, of_parents)))
 
     def for_spec(self, spec: RunSpec) -> "Request":
         """The same paths for a variant of the spec."""
@@ -51,7 +65,7 @@ def missing_data(name: str, packs: Mapping[str, Path]) -> str:
     )
 
 
-def request_for(spec: RunSpec, packs: Mapping[str, Path], module_folders: tuple[Path, ...] = ()) -> Request:
+def _require_own_transform(spec: RunSpec, packs: Mapping[str, Path]) -> None:
     if spec.data in packs and spec.data not in catalogue.DATA_SETS:
         # A table's ids must not need the pack, so its specs cannot take their defaults from it.
         meant, assumed = (
@@ -63,8 +77,36 @@ def request_for(spec: RunSpec, packs: Mapping[str, Path], module_folders: tuple[
                 f"data: {spec.data!r} is no set of colour photographs, so a table's specs must give its transform. "
                 f"A run file would get {', '.join(settings)}."
             )
+
+
+def request_for(spec: RunSpec, packs: Mapping[str, Path], module_folders: tuple[Path, ...] = ()) -> Request:
+    _require_own_transform(spec, packs)
     parents = tuple(request_for(parent, packs, module_folders) for parent in spec.parents)
     return Request(spec, packs.get(spec.data), module_folders, parents)
+
+
+def request_with_paths(
+    spec: RunSpec, packs: Mapping[str, Path], folders: tuple[Path, ...], names: Container[str]
+) -> Request | None:
+    """For a table's spec that gives a pack by its path, or whose parent does. `names` are never paths."""
+    located = [request_with_paths(parent, packs, folders, names) for parent in spec.parents]
+    is_name = spec.data in packs or spec.data in catalogue.DATA_SETS or spec.data in names
+    pack = None if is_name else _locate(spec.data, folders)
+    if pack and not header_path(pack).exists() and "/" not in spec.data:
+        pack = None
+    if not (pack or any(located)):
+        return None
+    parents = tuple(own or request_for(each, packs, folders) for own, each in zip(located, spec.parents, strict=True))
+    changes: dict[str, Any] = dict(zip(PARENT_FIELDS, (parent.spec for parent in parents), strict=False))
+    if spec.measure:  # it takes its data and transform from its parent
+        changes |= {name: getattr(parents[0].spec, name) for name in ("data", *DEFAULTS_OF_PACK)}
+        return replace(parents[0], spec=spec.replace(**changes), parents=parents)
+    if pack:
+        return Request(
+            _with_defaults_of(read_header(pack), spec.replace(data=PACK_BY_PATH, **changes)), pack, folders, parents
+        )
+    _require_own_transform(spec, packs)
+    return Request(spec.replace(**changes), packs.get(spec.data), folders, parents)
 
 
 def load_run_file(path: Path, packs: Mapping[str, Path], depth: int = 0) -> Request:
@@ -86,7 +128,9 @@ def load_run_file(path: Path, packs: Mapping[str, Path], depth: int = 0) -> Requ
         if not (backbone := _locate(values["backbone"], folders)).is_file():
             raise UserError(f"{path}: backbone: {backbone} should be a file of weights, such as resnet50.safetensors")
         values["backbone"] = digest_of(backbone)
+    declared = values.pop("model_files", [])
     spec = RunSpec.parse(values, path)
+    _check_model_files(path, spec, declared, folders)
     if spec.data in packs:
         pack = packs[spec.data]
     elif (pack := _locate(spec.data, folders)).exists():
@@ -97,7 +141,17 @@ def load_run_file(path: Path, packs: Mapping[str, Path], depth: int = 0) -> Requ
         raise UserError(f"{path}: {missing_data(spec.data, packs)}")
     if spec.data not in catalogue.DATA_SETS:
         spec = _with_defaults_of(read_header(pack), spec)
-    return Request(spec, pack, folders, tuple(parents), backbone)
+    return Request(spec, pack, folders, tuple(parents), backbone, tuple(declared))
+
+
+def _check_model_files(path: Path, spec: RunSpec, declared: object, folders: tuple[Path, ...]) -> None:
+    if not (isinstance(declared, list) and all(name and isinstance(name, str) for name in declared)):
+        raise UserError(f'{path}: model_files should be a list of paths, such as ["start.h5"]')
+    if declared and not spec.own_model:
+        raise UserError(f"{path}: model_files is for a model of your own, and {spec.model} reads no files")
+    for name in declared:
+        if not _locate(name, folders).exists():
+            raise UserError(f"{path}: model_files: {_locate(name, folders)} does not exist")
 
 
 def _measure_request(path: Path, values: dict[str, Any], parents: list[Request]) -> Request:
@@ -125,9 +179,10 @@ def load_run_folder(run: Run, packs: Mapping[str, Path]) -> Request:
     names = filter(None, map(record.get, PARENT_FIELDS))
     parents = tuple(load_run_folder(Run(run.path.with_name(name)), packs) for name in names)
     pack = packs.get(spec.data) or (run.pack_link.resolve() if run.pack_link.exists() else None)
-    folder = run.frozen_model if run.frozen_model.exists() else run.recorded_model
+    copy = FrozenCopy.of_run(run)
     backbone = backbone_link(run).resolve() if backbone_link(run).exists() else None
-    return Request(spec, pack, (folder,), parents, backbone)
+    declared, data = tuple(copy.declared), run.data().fingerprint
+    return Request(spec, pack, copy.module_folders, parents, backbone, declared, data, as_recorded=True, peers=(run,))
 
 
 def _locate(name: str, folders: tuple[Path, ...]) -> Path:
@@ -148,6 +203,4 @@ def _with_defaults_of(header: Header, spec: RunSpec) -> RunSpec:
         std=catalogue.IMAGENET_STD if header.channels == 3 else (0.226,),
     )
     filled = spec.transform_for(catalogue.DATA_SETS["timit"] if header.features else data)
-    return spec.replace(
-        augmentation=filled.augmentation, image_size=filled.image_size, mean=filled.mean, std=filled.std
-    )
+    return spec.replace(**{name: getattr(filled, name) for name in DEFAULTS_OF_PACK})

@@ -7,6 +7,7 @@ import csv
 import hashlib
 import io
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +16,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from largebatch.errors import UserError
 from largebatch.files import check_format, read_json, write_json
 from largebatch.locks import is_locked, locked
 from largebatch.spec import PARENT_FIELDS, RunSpec
@@ -65,6 +67,17 @@ def digest(values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def data_fingerprint(spec: RunSpec, own: str, of_parents: Sequence[str]) -> str:
+    """What a run's id says of its data: its own pack's fingerprint, joined with its parents' where they differ."""
+    if spec.measure and of_parents:
+        return of_parents[0]
+    joined = own
+    for parents in of_parents:
+        if parents != own:
+            joined = hashlib.sha256(f"{parents} {joined}".encode()).hexdigest()[:12]
+    return joined
+
+
 def read_rows(path: Path) -> list[dict[str, str]]:
     """The complete rows of a log that may be growing, or may have been cut off in mid-line."""
     text = path.read_text(encoding="utf-8") if path.exists() else ""
@@ -94,6 +107,10 @@ class Run:
     def id(self) -> str:
         return self.path.name
 
+    @property
+    def fingerprint(self) -> str:
+        return self.id.split("-")[1]
+
     def log(self, name: str) -> Path:
         return self.path / f"{name}.csv"
 
@@ -120,12 +137,12 @@ class Run:
 
     @property
     def recorded_model(self) -> Path:
-        """The Python files of the user's model, which are kept with the logs."""
+        """The Python files of the user's model that are kept with the logs. In a repository, only its own."""
         return self.path / "model"
 
     @property
     def frozen_model(self) -> Path:
-        """Those, and the other files that the model reads, which may be private. Workers import this copy."""
+        """All its modules, and the other files that it reads, which may be private. Workers import this copy."""
         return self.launch_folder / "model"
 
     @property
@@ -183,9 +200,21 @@ class Run:
     def attempt_paths(self) -> list[Path]:
         return sorted(self.path.glob("attempts/*.json"))
 
+    def _hosts_path(self, attempt: Path) -> Path:
+        return self.launch_folder / f"hosts-{attempt.name}"
+
+    def record_hosts(self, attempt: Path, hosts: Sequence[str]) -> None:
+        """Apart from the attempt's record, which may be published."""
+        write_json(self._hosts_path(attempt), {"hosts": list(dict.fromkeys(hosts))})
+
+    def attempt(self, path: Path) -> dict[str, Any]:
+        """An attempt's record, with its hosts where they are at hand."""
+        hosts = self._hosts_path(path)
+        return read_json(path) | (read_json(hosts) if hosts.exists() else {})
+
     def last_attempt(self) -> dict[str, Any] | None:
         paths = self.attempt_paths()
-        return read_json(paths[-1]) if paths else None
+        return self.attempt(paths[-1]) if paths else None
 
     def was_simulated(self) -> bool:
         """Whether any of it ran on the tests' simulated GPU, whose times say nothing of any hardware."""
@@ -227,6 +256,17 @@ class Store:
 
     def run(self, run_id: str) -> Run:
         return Run(self.root / "runs" / run_id)
+
+    def named_run(self, target: Path) -> Run | None:
+        """The run with this folder, this id, or an id that starts so."""
+        if target.exists():
+            return Run(target.resolve()) if (target / "spec.json").exists() else None
+        if not re.fullmatch(r"[0-9a-f]{4}[\w-]*", str(target)):
+            return None
+        ids = sorted(path.parent.name for path in self.root.glob(f"runs/{target}*/spec.json"))
+        if len(ids) > 1 and str(target) != ids[0]:
+            raise UserError(f"{target} is the start of several runs' ids: {', '.join(ids[:5])}")
+        return self.run(ids[0]) if ids else None
 
     def find(self, spec_hash: str) -> list[Run]:
         """The spec's runs, one for each data set that it ran on, as of this store's first search."""

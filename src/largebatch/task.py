@@ -37,6 +37,8 @@ class Task:
     site: Site = field(default_factory=Site)
     code: dict[str, str | None] = field(default_factory=dict)  # its commit, digest and uncommitted diff
     backbone: Path | None = None  # the file whose digest is the spec's `backbone`
+    pack_fingerprint: str | None = None  # as it was when the run was planned
+    model_files: tuple[str, ...] = ()  # that the run file declares, relative to a module folder or absolute
 
     @property
     def settled(self) -> bool:
@@ -62,6 +64,7 @@ class Task:
             "pack": Path(values["pack"]),
             "placement": Placement(**values["placement"] | {"shares": tuple(values["placement"]["shares"])}),
             "module_folders": tuple(map(Path, values["module_folders"])),
+            "model_files": tuple(values["model_files"]),
             "parents": tuple(Run(Path(path)) for path in values["parents"]),
             "backbone": Path(values["backbone"]) if values.get("backbone") else None,
             "site": Site.parse(values["site"]),

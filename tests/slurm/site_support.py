@@ -54,7 +54,7 @@ def rank_process(run, rank):
 
 
 def attempts(run):
-    return [json.loads(path.read_text()) for path in run.attempt_paths()]
+    return [run.attempt(path) for path in run.attempt_paths()]
 
 
 @dataclass

@@ -133,12 +133,6 @@ def fast_path_notes(runs: list[RunStatus]) -> list[str]:
     return [f"{ids[0] if len(ids) == 1 else f'{len(ids)} runs'}: {note}" for note, ids in runs_of.items()]
 
 
-def outcome(run: RunStatus) -> str:
-    score = run.average_precision if run.val_top1_error is None else f"top-1 error {run.val_top1_error:.2f}%"
-    detail = score if score and run.state == "finished" else run.reason or f"at step {run.step}"
-    return f"{run.run}  {run.label}: {run.state}, {detail}"
-
-
 def bar() -> Progress:
     console = Console(stderr=True)
     parts = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
@@ -159,7 +153,7 @@ def progress(plan: Plan) -> Iterator[Callable[[list[RunStatus]], None]]:
                 if run.state in ("finished", "diverged") and run.run not in announced and len(runs) > 1:
                     announced.add(run.run)
                     display.console.print(
-                        f"[{len(announced)}/{len(runs)}] {outcome(run)}", markup=False, highlight=False, soft_wrap=True
+                        f"[{len(announced)}/{len(runs)}] {run.outcome}", markup=False, highlight=False, soft_wrap=True
                     )
 
         yield update

@@ -15,12 +15,12 @@ from typer import Option
 from largebatch import api
 from largebatch.api import Guards, Options
 from largebatch.cli import display
-from largebatch.cli.options import Names, app, command, guards, selection, site, wishes
+from largebatch.cli.options import Names, app, command, guards, refuse_guards, selection, site, view, wishes
 from largebatch.errors import UserError
 from largebatch.launch import submit as submission
 from largebatch.launch.plan import Plan
 from largebatch.launch.slurm import NoAnswer
-from largebatch.launch.status import ACTIVE, RunStatus, statuses, with_existing_runs
+from largebatch.launch.status import ACTIVE, RunStatus, statuses_as_asked, with_existing_runs
 from largebatch.papers import TABLES
 from largebatch.targets import Target
 
@@ -41,8 +41,10 @@ def plan(
     sbatch: Annotated[Path | None, Option(metavar="DIR", help="Write standalone sbatch scripts there.")] = None,
 ) -> None:
     """Show the runs, their placements and cost, and the sbatch scripts. Starts nothing."""
+    if not sbatch:
+        refuse_guards(guards, "--sbatch")
     grid = api.plan(names, options)
-    print(display.plan_text(grid, statuses(grid)))
+    print(display.plan_text(grid, statuses_as_asked(grid)))
     if sbatch:
         print("\nWrote:", *submission.write_scripts(grid, guards, sbatch), sep="\n  ")
     elif grid.profile.scheduler == "slurm":
@@ -57,7 +59,7 @@ def submit(names: Names, options: Options, guards: Guards) -> None:
     """Queue the runs that are missing. Without a SLURM profile, train them here."""
     grid = api.plan(names, options)
     if grid.profile.scheduler == "local":
-        raise_failures(run_with_progress(grid, guards))
+        run_to_end(grid, guards)
         return
     sent = api.submit(grid, guards)
     print(
@@ -67,12 +69,15 @@ def submit(names: Names, options: Options, guards: Guards) -> None:
     for note in grid.notes:
         print(note)
     if sent.left_out:
-        print(f"The queue has no room for {len(sent.left_out)} more: submit again later, or let `reproduce` do it.")
+        raise UserError(
+            f"the queue has no room for {len(sent.left_out)} more runs. Submit again later, or let `reproduce` do it."
+        )
 
 
 def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
     for note in grid.notes:
         print(note)
+    was_done = all(planned.task.settled for planned in grid.runs)
     try:
         with display.progress(grid) as update:
             sent, runs = api.run(grid, guards, update)
@@ -80,20 +85,16 @@ def run_with_progress(grid: Plan, guards: Guards) -> list[RunStatus]:
         local = grid.profile.scheduler == "local"
         print("\nStopped. Repeat the command to resume." if local else "\nThe jobs go on. See `status` and `cancel`.")
         raise
-    print(f"{display.summary(runs)}." + ("" if sent.started else " Nothing was left to train."))
+    print(f"{display.summary(runs)}." + " Nothing was left to train." * (was_done and not sent.started))
     for note in display.fast_path_notes(runs):
         print(note)
     return runs
 
 
-def raise_failures(runs: list[RunStatus]) -> None:
-    if unfinished := [run for run in runs if run.state not in ("finished", "diverged", "paused")]:
-        advice = "See `largebatch logs RUN_ID`. Repeating the command resumes."
-        raise UserError(
-            "\n".join(
-                [f"{len(unfinished)} of {len(runs)} runs did not finish:", *map(display.outcome, unfinished), advice]
-            )
-        )
+def run_to_end(grid: Plan, guards: Guards) -> list[RunStatus]:
+    runs = run_with_progress(grid, guards)
+    api.require_done(grid, runs)
+    return runs
 
 
 @command(selection, site, wishes)
@@ -105,14 +106,14 @@ def status(
 ) -> None:
     """Show where each run stands."""
     grid = with_existing_runs(api.plan(names, options))
-    runs = statuses(grid)
+    runs = statuses_as_asked(grid)
     if watch:
         with Live(transient=True, auto_refresh=False) as live:
             while any(run.state in ACTIVE for run in runs):
                 live.update(Text(display.status_text(grid, runs), no_wrap=True), refresh=True)
                 time.sleep(WATCH_S)
                 with suppress(NoAnswer):
-                    runs = statuses(grid)
+                    runs = statuses_as_asked(grid)
     if as_json:
         print(json.dumps([asdict(run) | {"gpu_hours_left": run.gpu_hours_left} for run in runs], indent=2))
     else:
@@ -122,11 +123,11 @@ def status(
 @command(selection, site)
 def cancel(names: Names, options: Options) -> None:
     """Cancel these runs' jobs, and no others. They save first, and `submit` resumes them."""
-    job_ids = submission.cancel(api.plan(names, options))
+    job_ids = api.cancel(names, options)
     print(f"Cancelled jobs {', '.join(job_ids)}." if job_ids else "None of these runs has a job in the queue.")
 
 
-@command(selection, site)
+@command(view, site)
 def table(names: Names, options: Options) -> None:
     """Print tables, and write them as Markdown, CSV and LaTeX."""
     show_tables(names, options)
@@ -135,13 +136,13 @@ def table(names: Names, options: Options) -> None:
 def show_tables(targets: Sequence[Target], options: Options) -> None:
     from largebatch.report.tables import caption, findings, grid
 
-    for scores in api.scores(targets, options):
+    for scores, paths in api.written_tables(targets, options):
         values = display.columns(grid(scores))
         print(f"\n{scores.table.title}\n\n{values}\n", *caption(scores), *findings(scores), sep="\n")
-        print("Wrote", *map(display.short, api.write_tables([scores], options)))
+        print("Wrote", *map(display.short, paths))
 
 
-@command(selection, site)
+@command(view, site)
 def plot(names: Names, options: Options) -> None:
     """Draw figures as PNG and PDF, each with its numbers as CSV."""
     print("Wrote", *map(display.short, api.plot(names, options)))
@@ -150,8 +151,8 @@ def plot(names: Names, options: Options) -> None:
 @command(selection, site, wishes, guards)
 def reproduce(names: Names, options: Options, guards: Guards) -> None:
     """Submit, wait, and write the tables and figures."""
-    api.scores(names, options)  # refuses what is no table before any training
-    runs = run_with_progress(api.plan(names, options), guards)
+    grid = api.plan(names, options)
+    runs = run_with_progress(grid, guards)
     table(names, options)
     plot(names, options)
-    raise_failures(runs)
+    api.require_done(grid, runs)

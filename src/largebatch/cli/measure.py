@@ -10,7 +10,7 @@ from typer import Argument, Option, Typer
 
 from largebatch.api import Options
 from largebatch.cli import display
-from largebatch.cli.options import app, command, site
+from largebatch.cli.options import app, command, results_folder, site
 from largebatch.data.decoded import offer
 from largebatch.data.header import read_header
 from largebatch.errors import UserError
@@ -44,12 +44,11 @@ def _for_files(metavar: str, help: str) -> Any:
 
 
 def _find_run(target: Path, options: Options) -> Run:
-    folder = target if target.exists() else options.store.run(str(target)).path
-    if not (folder / "spec.json").exists():
+    if not (run := options.store.named_run(target)):
         raise UserError(f"{target} is no run's folder, and no run's id in {display.short(options.store.root)}")
-    if {"measure", "timing"} & set(Run(folder).record()["resolved"]):
+    if {"measure", "timing"} & set(run.record()["resolved"]):
         raise UserError(f"{target} trains nothing, so it has no weights")
-    return Run(folder.resolve())
+    return run
 
 
 def _json(flag: str, text: str | None, template: str = "{}") -> Any:
@@ -97,6 +96,8 @@ def evaluate(
     if run and (settings or resize is not None):
         flag = next(iter(settings), "resize").replace("_", "-")
         raise UserError(f"--{flag} is for a file of weights; a run has its own")
+    if not run and options.data:
+        raise UserError("--data is for a run's own data; a file of weights is scored on PACK")
     if not run and not (model and pack):
         raise UserError("a file of weights needs a pack and a model: largebatch evaluate WEIGHTS PACK --model NAME")
 
@@ -134,7 +135,7 @@ def evaluate(
         score.write_predictions(predictions)
 
 
-@command(site)
+@command(results_folder)
 def weights(
     run: Annotated[Path, Argument(metavar="RUN", help="A finished run's folder or id.")],
     file: Annotated[Path, Argument(help="A .pt or .safetensors file to write.")],
@@ -192,6 +193,9 @@ def allreduce(
     rounds: Annotated[int, Option(min=1, metavar="N", help="Turns that each algorithm takes.")] = 9,
 ) -> None:
     """Time the all-reduce algorithms beside the backend's own. Under srun or torchrun, it uses their ranks."""
+    if options.data:
+        raise UserError("--data does not apply: the all-reduce reads no data")
+
     from largebatch.launch.bench_ranks import bench_allreduce
 
     sizes = [1000 * count for count in kilobytes or (4, 256, 4000, 100_000)]

@@ -55,28 +55,46 @@ def _root(
     """Large-batch training grids: plan, launch on SLURM or here, and rebuild the papers' tables."""
 
 
+ResultsOption = Annotated[Path, Option(metavar="DIR", help="The results folder.")]
+
+
+def results_folder(results: ResultsOption = Path("results")) -> dict[str, Any]:
+    return {"results": results}
+
+
 def site(
     cluster: Annotated[
         Path | None, Option(metavar="FILE", help="A cluster profile. Without one, runs are local.")
     ] = None,
     data: Annotated[list[str] | None, Option(metavar="NAME=PACK", help="The pack for a data name. Repeatable.")] = None,
-    results: Annotated[Path, Option(metavar="DIR", help="The results folder.")] = Path("results"),
+    results: ResultsOption = Path("results"),
 ) -> dict[str, Any]:
     packs = {}
     for text in data or ():
         name, _, path = text.partition("=")
         if not name or not path:
             raise UserError(f"--data {text}: write NAME=PACK, such as imagenet={text}")
+        if name in packs:
+            raise UserError(f"--data names {name} twice")
         packs[name] = Path(path).expanduser()
     return {"cluster": cluster, "data": packs, "results": results}
 
 
+ScaleOption = Annotated[ScaleName, Option(help="The published experiment, a small one, or two steps.")]
+SeedsOption = Annotated[int | None, Option(min=1, metavar="N", help="Seeds per cell, or per run file.")]
+
+
+def view(scale: ScaleOption = ScaleName.paper, seeds: SeedsOption = None) -> dict[str, Any]:
+    """For commands that show whole tables."""
+    return {"scale": scale.value, "seeds": seeds}
+
+
 def selection(
-    scale: Annotated[ScaleName, Option(help="The published experiment, a small one, or two steps.")] = ScaleName.paper,
+    scale: ScaleOption = ScaleName.paper,
     only: Annotated[str | None, Option(metavar="TEXT", help="Run only cells whose row or column holds this.")] = None,
-    seeds: Annotated[int | None, Option(min=1, metavar="N", help="Seeds per cell.")] = None,
+    seeds: SeedsOption = None,
 ) -> dict[str, Any]:
-    return {"scale": scale.value, "only": only, "seeds": seeds}
+    return view(scale, seeds) | {"only": only}
 
 
 def wishes(
@@ -109,6 +127,12 @@ def guards(
     ] = False,
 ) -> dict[str, Any]:
     return {"guards": Guards(max_gpu_hours, same_model)}
+
+
+def refuse_guards(given: Guards, needed: str) -> None:
+    """Where nothing is launched, they would guard nothing."""
+    if given != Guards():
+        raise UserError(f"{'--same-model' if given.same_model else '--max-gpu-hours'} applies only with {needed}")
 
 
 def listed(option: str, text: str | None, read: Callable[[str], T], example: str) -> tuple[T, ...]:

@@ -7,7 +7,8 @@ from typer import Option
 from largebatch import api
 from largebatch.api import Guards, Options
 from largebatch.cli import display, grids
-from largebatch.cli.options import Names, command, guards, listed, selection, site, wishes
+from largebatch.cli.options import Names, command, guards, listed, refuse_guards, selection, site, wishes
+from largebatch.errors import UserError
 from largebatch.launch.predict import Prediction
 
 
@@ -37,8 +38,13 @@ def predict(
 ) -> None:
     """Predict time to train, efficiency and GPU-hours on each number of GPUs, and recommend one."""
     sizes = listed("--batches", batches, int, "256,8192")
+    for name in ("ranks", "checkpoint_steps", "stop_after"):
+        if getattr(options.wishes, name) is not None:
+            raise UserError(f"--{name.replace('_', '-')} does not apply: predict covers whole runs on any ranks")
     if measure:
-        grids.raise_failures(grids.run_with_progress(api.plan_timings(names, options), guards))
+        grids.run_to_end(api.plan_timings(names, options), guards)
+    else:
+        refuse_guards(guards, "--measure")
     predictions = api.predict(names, options, sizes)
     unit = "GPU" if options.profile().gpus_per_node else "rank"
     print("\n\n".join(_text(each, efficiency / 100, unit) for each in predictions))

@@ -8,11 +8,11 @@ from typer import Argument, Option
 from largebatch import api
 from largebatch.api import Guards, Options
 from largebatch.cli import display, grids
-from largebatch.cli.options import Names, command, guards, listed, selection, site, wishes
-from largebatch.launch.status import statuses
+from largebatch.cli.options import Names, command, guards, listed, site, view, wishes
+from largebatch.launch.status import statuses_as_asked
 
 
-@command(selection, site)
+@command(view, site)
 def report(
     options: Options,
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="By default, all tables with runs.")] = None,
@@ -21,7 +21,7 @@ def report(
     print("Wrote", display.short(api.report(names or api.tables_with_runs(options), options)))
 
 
-@command(selection, site)
+@command(view, site)
 def export(
     names: Names,
     options: Options,
@@ -71,9 +71,13 @@ def sweep(
 
     def run(grid: api.Plan) -> None:
         if dry_run:
-            print(display.plan_text(grid, statuses(grid)), "Further rates follow where a batch falls short.", sep="\n")
+            print(
+                display.plan_text(grid, statuses_as_asked(grid)),
+                "Further rates follow where a batch falls short.",
+                sep="\n",
+            )
         else:
-            grids.raise_failures(grids.run_with_progress(grid, guards))
+            grids.run_to_end(grid, guards)
 
     table = api.sweep(run_file, options, search, seeds, run)
     if not dry_run:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from largebatch import api
 from largebatch.api import Guards, Options
 from largebatch.cli import display
-from largebatch.cli.grids import raise_failures, run_with_progress
+from largebatch.cli.grids import run_to_end
 from largebatch.cli.options import Names, command, guards, selection, site, wishes
 from largebatch.launch import failures, status
 from largebatch.launch.seat import inherited_seat
@@ -24,10 +24,9 @@ def train(
     if seat := inherited_seat():
         runs = api.join(run_file, options, guards, seat)
     else:
-        runs = run_with_progress(api.plan_run(run_file, options), guards)
-        raise_failures(runs)
+        runs = run_to_end(api.plan_run(run_file, options), guards)
     if runs:
-        print(display.outcome(runs[-1]))
+        print(runs[-1].outcome)
         print(display.short(options.store.run(runs[-1].run).path))
 
 
@@ -37,10 +36,9 @@ def repeat(
 ) -> None:
     """Train a run again from its folder, in a new folder under the results' repeats/."""
     original, again = api.plan_repeat(run, options)
-    runs = run_with_progress(again, guards)
-    raise_failures(runs)
-    print(display.outcome(replace(runs[-1], label="repeated")))
-    print(display.outcome(replace(status.statuses(original)[-1], label="original")))
+    runs = run_to_end(again, guards)
+    print(replace(runs[-1], label="repeated").outcome)
+    print(replace(status.statuses(original)[-1], label="original").outcome)
     print(display.short(again.runs[-1].task.run.path))
 
 

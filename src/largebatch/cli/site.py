@@ -24,6 +24,8 @@ def doctor(
 ) -> None:
     """Check environment, data, devices and network with a tiny job, and say what to mend."""
     if init:
+        if options.data:
+            raise UserError("--data does not go with --init. List the packs under [data] in the draft.")
         from largebatch.launch.doctor_init import write_draft
 
         write_draft(path := options.cluster or DRAFT, partition)

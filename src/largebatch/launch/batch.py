@@ -6,9 +6,11 @@ which runs are under way, even after a crash in mid-submission.
 
 import hashlib
 import itertools
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, Self
 
 from largebatch.files import read_json, write_json, write_text
 from largebatch.placement import Placement
@@ -47,8 +49,39 @@ class Batch:
 
     def write(self) -> None:
         for task in self.tasks:
-            write_text(task_path(self.folder, task.run.id), task.to_json())
-        write_json(self.folder / "batch.json", {"lanes": [[task.run.id for task in lane] for lane in self.lanes]})
+            write_text(task_path(self.folder, task.run.id), task.to_json(), private=bool(task.site.environment))
+        listing = {
+            "lanes": [[task.run.id for task in lane] for lane in self.lanes],
+            "results": str(self.store.root),
+            "stop_after": self.tasks[0].stop_after,
+        }
+        write_json(self.folder / "batch.json", listing)
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """A batch, as its folder tells it."""
+
+    folder: Path
+    lanes: list[list[str]]
+    results: Path  # the results folder in which it was submitted, and in which its jobs work
+    stop_after: int | None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        listing = read_json(folder / "batch.json")
+        if "results" not in listing:  # version 0.1.0 has these only in its tasks
+            task = read_json(task_path(folder, listing["lanes"][0][0]))
+            listing |= {"results": Path(task["run"]).parents[1], "stop_after": task["stop_after"]}
+        return cls(folder, listing["lanes"], Path(listing["results"]), listing["stop_after"])
+
+    @cached_property
+    def place(self) -> Literal["original", "copied", "moved"]:
+        """How this folder stands to the one that the jobs know."""
+        original = Store(self.results).launch_folder / self.folder.name
+        if not os.path.exists(original):  # noqa: PTH110 (Path's method raises in another account's closed folder)
+            return "moved"
+        return "original" if original.samefile(self.folder) else "copied"
 
 
 def task_path(folder: Path, run_id: str) -> Path:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
-from largebatch.files import read_json, write_json
+from largebatch.files import make_untracked, read_json, write_json
 from largebatch.placement import Placement
 from largebatch.profile import Profile
 
@@ -39,10 +39,13 @@ class Visit:
         return self.folder / "job.log"
 
     def write(self) -> None:
-        values = {"profile": self.profile.model_dump(mode="json"), "placement": asdict(self.placement)}
-        write_json(
-            self.folder / "visit.json", values | {"requirements": self.requirements, "timeout_s": self.timeout_s}
-        )
+        values: dict[str, object] = {
+            "profile": self.profile.model_dump(mode="json"),
+            "placement": asdict(self.placement),
+        }
+        values |= {"requirements": self.requirements, "timeout_s": self.timeout_s}
+        make_untracked(self.folder.parent)
+        write_json(self.folder / "visit.json", values, private=True)  # the profile's environment may hold secrets
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -12,8 +12,10 @@ from largebatch.launch.worker import run_rank
 
 def run_in_seat(plan: Plan, guards: Guards, seat: Seat) -> list[RunStatus]:
     """Every rank runs the same checks, and the first to get there sets up the run's folder."""
-    with accepted(plan, guards) as tasks:
+    with accepted(plan, guards) as (tasks, _):
         pass
+    if not tasks and not (task := plan.runs[0].task).settled:
+        raise UserError(f"run {task.run.id} already has a job in the queue. Wait for it, or cancel it.")
     if tasks and (status := run_rank(tasks[0], seat)):
         run = tasks[0].run
         raise UserError(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,11 @@ from largebatch.task import Task
 
 POLL_S = 0.25
 WATCHING_SHARE = 0.01  # of a core, however large the grid
+
+
+def _ignore_ctrl_c() -> None:
+    """Until the pool has imported torch and set its handlers. Meanwhile its caller ends it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def run_locally(tasks: list[Task], profile: Profile, tick: Callable[[], None]) -> None:
@@ -32,11 +38,13 @@ def run_locally(tasks: list[Task], profile: Profile, tick: Callable[[], None]) -
         str(profile.runs_per_gpu),
     ]
     environment = ({} if profile.gpus_per_node else CPU_ENVIRONMENT) | dict(os.environ)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment) as pool:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, text=True, env=environment, preexec_fn=_ignore_ctrl_c
+    ) as pool:
         assert pool.stdin
-        json.dump([task.to_json() for task in tasks], pool.stdin)
-        pool.stdin.close()
         try:
+            json.dump([task.to_json() for task in tasks], pool.stdin)
+            pool.stdin.close()
             while pool.poll() is None:
                 started = time.process_time()
                 tick()

@@ -1,88 +1,95 @@
-"""Checking an outside model before a launch, and recording and freezing the source of the user's own."""
+"""Checking an outside model before a launch, and pinning a run to the user's own."""
 
-import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
+from largebatch import privacy
 from largebatch.catalogue import Footprint
 from largebatch.errors import UserError
-from largebatch.files import write_json
+from largebatch.pins.frozen import FrozenCopy, mirrored
+from largebatch.pins.record import Pin, keep_locations, variant_of
 from largebatch.store import Run
 from largebatch.task import Task
 
-MAX_COPIED_BYTES = 16 << 20  # larger files, such as weights, are linked
+ANSWER, COPY = "answer.json", "copy"  # what `model_check` leaves in its folder
+
+
+@dataclass(frozen=True)
+class Source:
+    """One version of the user's model."""
+
+    pin: Pin
+    copy: FrozenCopy
+    modules: dict[str, Path]  # by their path below the folder from which they were imported
+    locations: dict[str, str]  # the paths of the pin's files that lie elsewhere
+
+    @property
+    def digest(self) -> str:
+        return self.pin.digests[0]
 
 
 @dataclass(frozen=True)
 class CheckedModel:
     footprint: Footprint
-    sources: dict[str, Path]
-
-    @cached_property
-    def digest(self) -> str:
-        """Of the files' own names and contents, so it does not depend on the working directory."""
-        parts = set()
-        for path in self.sources.values():
-            with path.open("rb") as file:
-                parts.add(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
-        return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:12]
+    source: Source | None  # only the user's own model has one
 
 
-def check_model(task: Task) -> CheckedModel:
-    with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder) / "answer.json"
-        command = [sys.executable, "-P", "-B", "-m", "largebatch.models.check", str(answer)]
-        cwd = task.module_folders[-1] if task.module_folders else None
-        done = subprocess.run(command, cwd=cwd, input=task.to_json(), capture_output=True, text=True, errors="replace")
-        if not answer.exists():
-            raise UserError(
-                f"model: checking {task.spec.model} ended with status {done.returncode}:\n{done.stderr[-2000:]}"
-            )
-        found = json.loads(answer.read_text())
-    if "error" in found:
-        raise UserError(found["error"])
-    return CheckedModel(Footprint(**found["footprint"]), {name: Path(path) for name, path in found["sources"].items()})
-
-
-def require_same_source(run: Run, model: CheckedModel) -> None:
-    """A run that has not trained yet is free to follow the source."""
-    known = run.source_digests()
-    if known and model.digest not in known and (run.result() or run.checkpoints() or run.has_writer()):
+def _run_check(task: Task, folder: Path) -> None:
+    command = [sys.executable, "-P", "-B", "-m", "largebatch.launch.model_check", str(folder)]
+    done = subprocess.run(command, input=task.to_json(), capture_output=True, text=True, errors="replace")
+    if not (folder / ANSWER).exists():
         raise UserError(
-            f"the model's source has changed since run {run.id} was trained (its copy is in "
-            f"{run.recorded_model}). If the edit changes the experiment, raise `revision` in the run file. If "
-            "it changes nothing, repeat the command with --same-model."
+            f"model: checking {task.spec.model} ended with status {done.returncode}:\n{done.stderr[-2000:]}"
         )
 
 
-def record_source(run: Run, model: CheckedModel) -> None:
-    trained = bool(run.result() or run.checkpoints())
-    known = run.source_digests() if trained else []
-    stamp = run.frozen_model / f".{model.digest}"
-    if not run.result() and not stamp.exists():
-        shutil.rmtree(run.frozen_model, ignore_errors=True)
-        for name, path in model.sources.items():
-            _copy(path, run.frozen_model / name)
-        stamp.touch()
-    if not known:
-        shutil.rmtree(run.recorded_model, ignore_errors=True)
-        for name, path in model.sources.items():
-            if path.suffix == ".py":
-                _copy(path, run.recorded_model / name)
-    if model.digest not in known:
-        write_json(run.path / "model.json", {"digests": [*known, model.digest]})
+def check_model(task: Task, workspace: Path) -> CheckedModel:
+    """The frozen copy of the user's own model is made below `workspace`."""
+    folder = Path(tempfile.mkdtemp(dir=workspace)).resolve()
+    _run_check(task, folder)
+    found = json.loads((folder / ANSWER).read_text())
+    if "error" in found:
+        raise UserError(found["error"])
+    source = None
+    if task.spec.own_model:
+        pin = Pin((found["digest"],), found["files"], variant_of(task.spec.resolved()))
+        modules = {name: Path(path) for name, path in found["modules"].items()}
+        source = Source(pin, FrozenCopy.read(folder / COPY), modules, found["locations"])
+    return CheckedModel(Footprint(**found["footprint"]), source)
 
 
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.stat().st_size > MAX_COPIED_BYTES:
-        target.symlink_to(source.resolve())
-    else:
-        shutil.copyfile(source, target)
+def differences(run: Run, source: Source) -> list[str]:
+    """The files in which the source differs from the run's model."""
+    pin = Pin.of_run(run)
+    if pin is None or source.digest in pin.digests:
+        return []
+    return [source.locations.get(name, name) for name in pin.differences(source.pin)]
+
+
+def accept_source(run: Run, source: Source) -> None:
+    """Count the source as a version of the run's model."""
+    if pin := Pin.of_run(run):
+        pin.accepting(source.pin).write(run)
+        keep_locations(run, source.locations)
+
+
+def pin_source(run: Run, source: Source) -> None:
+    """Make the source the only model of a run that has nothing to resume from."""
+    if source.digest not in run.source_digests():
+        for log in run.path.glob("*.csv"):  # of an earlier model that never saved
+            log.unlink()
+    source.pin.write(run)
+    keep_locations(run, source.locations)
+    shutil.rmtree(run.recorded_model, ignore_errors=True)
+    python_files = {name: path for name, path in source.modules.items() if path.suffix == ".py"}
+    committable = privacy.committable(run.path, python_files.values())
+    for name, path in python_files.items():
+        if committable is None or path in committable:
+            (run.recorded_model / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source.copy.root / mirrored(path), run.recorded_model / name)
+    privacy.write_run_rules(run, with_model=bool(committable))

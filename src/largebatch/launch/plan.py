@@ -1,25 +1,27 @@
 """From specs to tasks: which runs they are, where each goes, and whether it can run at all."""
 
-import hashlib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 from largebatch.catalogue import Footprint
 from largebatch.data import cocotools
 from largebatch.data.decoded import require_fit
 from largebatch.data.header import Header, read_header
-from largebatch.errors import UserError
+from largebatch.errors import UserError, unknown
 from largebatch.launch.hardware import setup_of
+from largebatch.launch.origins import Origin
 from largebatch.measures import Algorithm, Parallelism
+from largebatch.papers.table import Table
 from largebatch.placement import Placement, place, with_parallelism
 from largebatch.profile import Profile
 from largebatch.runfile import Request, missing_data
 from largebatch.spec import RunSpec
-from largebatch.store import AGAIN, DataRecord, Setup, Store
+from largebatch.store import AGAIN, DataRecord, Run, Setup, Store, data_fingerprint
 from largebatch.task import Task
 
 NO_DATA = "DATA"  # stands for the fingerprint in the id of a run whose pack is not at hand
@@ -39,6 +41,14 @@ class Wishes:
     all_reduce: Algorithm = "backend"
     parallel: Parallelism = "data"
 
+    def __post_init__(self) -> None:
+        for name, valid in (("all_reduce", get_args(Algorithm)), ("parallel", get_args(Parallelism))):
+            if getattr(self, name) not in valid:
+                raise UserError(unknown(name, getattr(self, name), valid))
+        for name, least in (("loader_workers", 0), ("checkpoint_steps", 1), ("stop_after", 1)):
+            if getattr(self, name) is not None and getattr(self, name) < least:
+                raise UserError(f"{name} must be at least {least}, not {getattr(self, name)}")
+
     @property
     def choices(self) -> str:
         """Those that change a timing."""
@@ -54,12 +64,18 @@ class PlannedRun:
     data: DataRecord | None  # None while the pack is not at hand
     footprint: Footprint | None  # None for an outside model that has not been checked
     setup: Setup | None = None  # of a timing
+    as_recorded: bool = False  # see `Request`, for `peers` too
+    peers: tuple[Run, ...] = ()
+    twins: tuple[Task, ...] = ()  # the same run, asked for from other folders, whose models may differ
+    origins: tuple[Origin, ...] = ()
 
     @property
     def stem(self) -> str:
         """What its id starts with on any data that is not at hand, and in any set-up."""
         spec, run = self.task.spec, self.task.run
-        return spec.hash if not self.data else run.id.rpartition("-")[0] if self.setup else run.id
+        if NO_DATA in run.id:
+            return spec.hash
+        return run.id.rpartition("-")[0] if self.setup else run.id
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -88,9 +104,17 @@ class Plan:
     obstacles: list[str] = field(default_factory=list)  # what must be supplied before a launch
     notes: list[str] = field(default_factory=list)
     choices: str = ""  # the wishes that change a run's speed
+    tables: list[Table] = field(default_factory=list)  # whose definitions a launch stores
 
 
-def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: Store, wishes: Wishes) -> Plan:
+def make_plan(
+    requests: Iterable[tuple[str, Request]],
+    profile: Profile,
+    store: Store,
+    wishes: Wishes,
+    origins: Mapping[str, Sequence[Origin]] | None = None,
+) -> Plan:
+    """Each request has a label, and `origins` says by label where it comes from."""
     runs: dict[str, PlannedRun] = {}
     obstacles: dict[str, None] = {}
     header_of, check_fit = cache(read_header), cache(require_fit)
@@ -105,19 +129,24 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
         if request.spec.measure and len({data.fingerprint for data in parents}) > 1:
             raise UserError("other_parent: it saw other data than the parent")
         data = _data_record(request.spec, header_of(request.pack), parents)
+        if request.pinned_data not in (None, data.fingerprint):
+            wanted = f"{request.spec.hash}-{request.pinned_data}"
+            obstacles[f"{request.pack} is not the data of run {wanted}; pass that with --data"] = None
+            return None
         return parents[0] if request.spec.measure and parents else data
 
-    def add(label: str, request: Request, for_weights: bool = False) -> PlannedRun:
+    def add(label: str, request: Request, asked_from: Sequence[Origin], for_weights: bool = False) -> PlannedRun:
         spec, data = request.spec, data_of(request)
         setup = setup_here() if spec.timing else None
         if setup and not setup.host:
             obstacles["cluster: a timing is stored under its cluster's name, and `scontrol show config` gave none."] = (
                 None
             )
-        run = store.run("-".join([spec.hash, data.fingerprint if data else NO_DATA, *([setup.key] if setup else [])]))
+        fingerprint = data.fingerprint if data else request.pinned_data or NO_DATA
+        run = store.run("-".join([spec.hash, fingerprint, *([setup.key] if setup else [])]))
         while for_weights and run.lacks_weights():  # its logs may be published, so they stay as they are
             run = store.run(run.id + AGAIN)
-        parents = [add(f"parent of {label}", parent, not run.result()) for parent in request.parents]
+        parents = [add(f"parent of {label}", parent, asked_from, not run.result()) for parent in request.parents]
         if spec.detects and not run.result():
             if not cocotools.installed():
                 obstacles[cocotools.MISSING] = None
@@ -141,14 +170,27 @@ def make_plan(requests: Iterable[tuple[str, Request]], profile: Profile, store: 
                 wishes.checkpoint_steps,
                 profile.site,
                 backbone=request.backbone,
+                pack_fingerprint=header_of(request.pack).fingerprint if request.pack else None,
+                model_files=request.model_files,
             )
             footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
-            runs[run.id] = PlannedRun(task, label, data, footprint, setup)
+            runs[run.id] = PlannedRun(task, label, data, footprint, setup, request.as_recorded)
+        runs[run.id] = _also_for(runs[run.id], request, asked_from)
         return runs[run.id]
 
     for label, request in requests:
-        add(label, request)
+        add(label, request, (origins or {}).get(label, ()))
     return Plan(share_cores(list(runs.values()), profile), profile, store, list(obstacles), choices=wishes.choices)
+
+
+def _also_for(planned: PlannedRun, request: Request, asked_from: Sequence[Origin]) -> PlannedRun:
+    """Several requests may lead to one run."""
+    planned = replace(planned, origins=tuple(dict.fromkeys([*planned.origins, *asked_from])))
+    if not request.spec.own_model:
+        return planned
+    twin = replace(planned.task, module_folders=request.module_folders, model_files=request.model_files)
+    twins = planned.twins if twin in (planned.task, *planned.twins) else (*planned.twins, twin)
+    return replace(planned, twins=twins, peers=tuple(dict.fromkeys([*planned.peers, *request.peers])))
 
 
 def _placement(spec: RunSpec, profile: Profile, wishes: Wishes) -> Placement:
@@ -170,15 +212,12 @@ def _data_record(spec: RunSpec, header: Header, parents: list[DataRecord]) -> Da
         raise UserError(
             f"batch = {spec.batch} is above the {images} training images; the nearest valid choice is {valid}"
         )
-    fingerprint = header.fingerprint
     for parents_data in parents:
-        if parents_data.fingerprint == header.fingerprint:
-            continue
         if parents_data.classes != len(header.classes) and not spec.transfers:
             raise UserError(
                 f"parent: its data has {parents_data.classes} classes, and this run's has {len(header.classes)}"
             )
-        fingerprint = hashlib.sha256(f"{parents_data.fingerprint} {fingerprint}".encode()).hexdigest()[:12]
+    fingerprint = data_fingerprint(spec, header.fingerprint, [each.fingerprint for each in parents])
     return DataRecord(fingerprint, header.counts["train"], header.counts["val"], len(header.classes))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from largebatch.errors import UserError
 from largebatch.launch import failures
-from largebatch.launch.batch import PREFIX, lanes_of
+from largebatch.launch.batch import PREFIX, Submitted
 from largebatch.store import Run, Store
 
 TIMEOUT_S = 120
@@ -23,6 +23,12 @@ class Job:
     state: str
     reason: str
     runs: list[str]  # in the order in which it trains them
+    stop_after: int | None = None  # the step at which it pauses them
+
+    @property
+    def is_ending(self) -> bool:
+        """SLURM is stopping its processes. It stays in the queue until they have gone."""
+        return self.state == "COMPLETING"
 
 
 def available() -> bool:
@@ -63,22 +69,30 @@ def _is_past(run: Run, job_id: str) -> bool:
     )
 
 
-def jobs_by_run(store: Store) -> dict[str, list[Job]]:
-    """The jobs in the queue that hold each run of this results folder, a running one first."""
-    listed = {path.parent.name: lanes_of(path.parent) for path in store.launch_folder.glob(f"{PREFIX}*/batch.json")}
+def jobs_by_run(store: Store, with_stranded: bool = False) -> dict[str, list[Job]]:
+    """The jobs in the queue that hold each run of this results folder: a running one first, and then by age.
+
+    A copy of a results folder has no jobs. The jobs of a folder that was moved are stranded: they cannot find it.
+    """
+    listed = [Submitted.read(path.parent) for path in store.launch_folder.glob(f"{PREFIX}*/batch.json")]
     # A batch whose runs have all ended needs no scheduler to answer.
     batches = {
-        name: lanes
-        for name, lanes in listed.items()
-        if not all(store.run(run_id).result() for lane in lanes for run_id in lane)
+        batch.folder.name: batch
+        for batch in listed
+        if batch.place == "original" or (with_stranded and batch.place == "moved")
+        if not all(store.run(run_id).result() for lane in batch.lanes for run_id in lane)
     }
     if not batches or not available():
         return {}
     found: dict[str, list[Job]] = {}
     for name, job_id, state, reason in _queue(f"--name={','.join(batches)}", fields="%j|%i|%T|%r"):
-        lane = batches[name][int(job_id.partition("_")[2] or 0)]
+        lane = batches[name].lanes[int(job_id.partition("_")[2] or 0)]
         held = [run_id for run_id in lane if len(lane) == 1 or not _is_past(store.run(run_id), job_id)]
-        job = Job(job_id, state, reason, held)
+        job = Job(job_id, state, reason, held, batches[name].stop_after)
         for run_id in job.runs:
             found.setdefault(run_id, []).append(job)
-    return {run_id: sorted(jobs, key=lambda job: job.state != "RUNNING") for run_id, jobs in found.items()}
+    return {run_id: sorted(jobs, key=_running_then_oldest) for run_id, jobs in found.items()}
+
+
+def _running_then_oldest(job: Job) -> tuple[bool, int]:
+    return job.state != "RUNNING", int(job.id.partition("_")[0])

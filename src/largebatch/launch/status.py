@@ -1,7 +1,7 @@
 """Where each run of a plan stands, from its folder and the queue."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,13 +9,14 @@ from typing import Any, Literal
 from largebatch.cost.model import Model
 from largebatch.files import read_json
 from largebatch.launch import budget, failures, slurm
-from largebatch.launch.batch import PREFIX, lanes_of
+from largebatch.launch.batch import PREFIX, Submitted, lanes_of
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.launch.slurm import Job
 from largebatch.launch.watchdog import log_path
+from largebatch.pins.record import edited_files, latest_revisions
 from largebatch.store import Run, Store, last_row, read_rows
 
-State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished"]
+State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished", "other-model"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
 
 
@@ -44,6 +45,13 @@ class RunStatus:
     def gpu_hours_left(self) -> float | None:
         return None if self.seconds_left is None else self.seconds_left * self.ranks / 3600
 
+    @property
+    def outcome(self) -> str:
+        """A line on how it ended."""
+        score = self.average_precision if self.val_top1_error is None else f"top-1 error {self.val_top1_error:.2f}%"
+        detail = score if score and self.state == "finished" else self.reason or f"at step {self.step}"
+        return f"{self.run}  {self.label}: {self.state}, {detail}"
+
 
 def _stand_ins(planned: PlannedRun, store: Store) -> list[Run]:
     setup = planned.setup
@@ -70,6 +78,28 @@ def statuses(plan: Plan, model: Model | None = None) -> list[RunStatus]:
         _status(planned, plan.store, queued.get(planned.task.run.id, []), speeds.get(planned.task.run.id))
         for planned in plan.runs
     ]
+
+
+def statuses_as_asked(plan: Plan) -> list[RunStatus]:
+    """As `statuses`, but a run of another version of the user's model than the one asked for shows no result."""
+    latest = latest_revisions(planned.task.spec for planned in plan.runs)
+    found = []
+    for planned, status in zip(plan.runs, statuses(plan), strict=True):
+        spec, run = planned.task.spec, planned.task.run
+        follows_files = spec.own_model and not planned.as_recorded and spec.revision == latest[spec.model]
+        if follows_files and (status.step or status.state in (*ACTIVE, "finished", "diverged")):
+            edited = [
+                name for task in (planned.task, *planned.twins) for name in edited_files(run, task.module_folders)
+            ]
+            status = of_other_model(status, edited) if edited else status
+        found.append(status)
+    return found
+
+
+def of_other_model(status: RunStatus, files: Sequence[str] = ("the model",)) -> RunStatus:
+    reason = f"{status.state} with another version of {', '.join(files[:5])}; see `revision` and --same-model"
+    unmeasured: dict[str, Any] = dict.fromkeys(["val_top1_error", "average_precision", "images_per_s"])
+    return replace(status, state="other-model", epoch=0, step=0, reason=reason, **unmeasured)
 
 
 def _status(planned: PlannedRun, store: Store, jobs: list[Job], speed: budget.Speed | None) -> RunStatus:
@@ -134,6 +164,8 @@ def _state(run: Run, store: Store, jobs: list[Job]) -> tuple[State, str | None]:
         return ("queued", "behind other runs of its job") if ahead else ("running", None)
     if cause := failures.first_cause(run):
         return "failed", str(cause)
+    if moved_from := _moved_from(run, store):
+        return "failed", f"its job looks for the results folder at {moved_from}, from where it was moved. Submit again."
     attempts = run.attempt_paths()
     attempt = read_json(attempts[-1]) if attempts else {}
     reason = "no job or process is training it"
@@ -146,6 +178,17 @@ def _state(run: Run, store: Store, jobs: list[Job]) -> tuple[State, str | None]:
     if attempt.get("outcome") == "paused":
         return "paused", None
     return ("stopped", reason) if attempt else ("missing", None)
+
+
+def _moved_from(run: Run, store: Store) -> Path | None:
+    """Where the results folder was, if it was moved before the run's latest job could start."""
+    listings = sorted(store.launch_folder.glob(f"{PREFIX}*/{run.id}.json"), key=lambda path: path.stat().st_mtime)
+    if not listings or not (listings[-1].parent / "batch.json").exists():
+        return None
+    submitted_at = listings[-1].stat().st_mtime
+    started = any(path.stat().st_mtime > submitted_at for path in [*run.attempt_paths(), *job_logs(run, store)])
+    batch = Submitted.read(listings[-1].parent)
+    return batch.results if batch.place == "moved" and not started else None
 
 
 def job_logs(run: Run, store: Store) -> list[Path]:

@@ -1,24 +1,27 @@
 """Starting what a plan still lacks. Repeating it, even from two shells at once, adds nothing twice."""
 
+import math
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from largebatch import privacy
 from largebatch.errors import UserError
 from largebatch.files import make_untracked, write_text
-from largebatch.launch import budget, code, failures, own_model, slurm
+from largebatch.launch import budget, code, failures, origins, slurm
 from largebatch.launch.batch import Batch, make_batches
 from largebatch.launch.local import run_locally
-from largebatch.launch.own_model import CheckedModel
+from largebatch.launch.models import check_models
 from largebatch.launch.partitions import cancels_when_preempting, exceeded_limit
 from largebatch.launch.plan import Plan, PlannedRun
+from largebatch.launch.slurm import Job
 from largebatch.locks import locked
-from largebatch.placement import GIB, check_group_fits
 from largebatch.profile import Profile
-from largebatch.store import AGAIN
+from largebatch.report import definitions
 from largebatch.task import Task
 
 if TYPE_CHECKING:
@@ -39,21 +42,22 @@ class Submission:
     started: int  # runs
     job_ids: list[str]
     left_out: frozenset[str] = frozenset()  # the runs for which the queue had no room
+    models: Mapping[str, str] = field(default_factory=dict)  # by run id, the digest of the user's model
 
 
 def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) -> Submission:
     """Queue the runs on a SLURM site. Elsewhere, train them and return when they have ended."""
     if plan.profile.scheduler == "local":
-        with accepted(plan, guards) as tasks:
+        with accepted(plan, guards) as (tasks, models):
             pass
         if tasks:
             run_locally(tasks, plan.profile, tick)
-        return Submission(len(tasks), [])
+        return Submission(len(tasks), [], models=models)
     from largebatch.launch.sbatch import script_for
 
     if not slurm.available() and not plan.obstacles:
         raise UserError("the profile is for SLURM, and squeue is not on PATH. Run this on the cluster's login node.")
-    with accepted(plan, guards) as tasks:
+    with accepted(plan, guards) as (tasks, models):
         _check_partition(plan.profile, tasks)
         # A successor's id is the later one, and it is the one that a child must wait for.
         job_of = {run_id: jobs[-1].id for run_id, jobs in slurm.jobs_by_run(plan.store).items()}
@@ -66,7 +70,7 @@ def submit(plan: Plan, guards: Guards, tick: Callable[[], None] = lambda: None) 
             job_ids.append(script.send())
             job_of |= _job_of_each_run(batch, job_ids[-1])
             left_out -= {task.run.id for task in batch.tasks}
-    return Submission(len(tasks) - len(left_out), job_ids, frozenset(left_out))
+    return Submission(len(tasks) - len(left_out), job_ids, frozenset(left_out), models)
 
 
 def _check_partition(profile: Profile, tasks: list[Task]) -> None:
@@ -87,11 +91,13 @@ def _check_partition(profile: Profile, tasks: list[Task]) -> None:
 
 
 def _earlier_jobs(batch: Batch, plan: Plan, job_of: dict[str, str]) -> list[str]:
-    """A run waits for its parents. A timing waits for the whole grid, which would share its network and disks."""
+    """A run waits for its parents, and for a job of its own that will pause or is ending. A timing waits for the
+    whole grid, which would share its network and disks."""
     if batch.timed:
         jobs = (job_of[each.task.run.id] for each in plan.runs if each.task.run.id in job_of)
         return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
-    return list(dict.fromkeys(job_of[parent.id] for parent in batch.tasks[0].parents if parent.id in job_of))
+    awaited = [*batch.tasks[0].parents, *(task.run for task in batch.tasks)]
+    return list(dict.fromkeys(job_of[run.id] for run in awaited if run.id in job_of))
 
 
 def _job_of_each_run(batch: Batch, job_id: str) -> dict[str, str]:
@@ -111,15 +117,38 @@ def _room(plan: Plan) -> int | None:
 
 
 def _as_launched(task: Task) -> Task:
-    return replace(task, code=code.provenance(), module_folders=(task.run.frozen_model,) if task.spec.own_model else ())
+    """A job finds the user's model in the run's folder, and never where it was submitted from."""
+    return replace(task, code=code.provenance(), module_folders=())
 
 
-def _missing(plan: Plan) -> list[PlannedRun]:
+def _lasting_jobs(plan: Plan) -> dict[str, list[Job]]:
+    """By run id. A job that was just cancelled is still listed, and will train no further."""
     queued = slurm.jobs_by_run(plan.store)
+    lasting = {run_id: [job for job in jobs if not job.is_ending] for run_id, jobs in queued.items()}
+    return {run_id: jobs for run_id, jobs in lasting.items() if jobs}
+
+
+def _last_step(order: Task | Job) -> float:
+    return order.stop_after or math.inf
+
+
+def _refuse_longer_jobs(plan: Plan, jobs: Mapping[str, list[Job]]) -> None:
+    for task in (planned.task for planned in plan.runs if not planned.task.settled):
+        for job in jobs.get(task.run.id, ()):
+            if _last_step(job) > _last_step(task):
+                raise UserError(
+                    f"run {task.run.id} would not pause at step {task.stop_after}: job {job.id} is set to train it "
+                    "further. Cancel it first."
+                )
+
+
+def _missing(plan: Plan, jobs: Mapping[str, list[Job]]) -> list[PlannedRun]:
+    """The runs that neither are, nor will by a job in the queue come, as far as was asked."""
     return [
         run
         for run in plan.runs
-        if not run.task.settled and run.task.run.id not in queued
+        if not run.task.settled
+        if all(_last_step(job) < _last_step(run.task) for job in jobs.get(run.task.run.id, ()))
         if not run.task.stop_after or all(parent.result() for parent in run.task.parents)  # else a parent will pause
     ]
 
@@ -129,7 +158,7 @@ def scripts(plan: Plan) -> list[tuple[Batch, "Script"]]:
     from largebatch.launch.sbatch import script_for
 
     limit = plan.profile.max_queued_jobs
-    tasks = [_as_launched(run.task) for run in _missing(plan)]
+    tasks = [_as_launched(run.task) for run in _missing(plan, _lasting_jobs(plan))]
     batches = make_batches(tasks, plan.profile, plan.store, limit and limit // (1 if plan.profile.requeue else 2))
     profiles = budget.with_time_limits(plan, batches)
     return [(batch, script_for(batch, profile)) for batch, profile in zip(batches, profiles, strict=True)]
@@ -157,24 +186,47 @@ def write_scripts(plan: Plan, guards: Guards, folder: Path) -> list[Path]:
 
 
 @contextmanager
-def accepted(plan: Plan, guards: Guards) -> Iterator[list[Task]]:
-    """Check everything, then set up the missing runs' folders and yield their tasks, holding the store's lock."""
+def accepted(plan: Plan, guards: Guards) -> Iterator[tuple[list[Task], dict[str, str]]]:
+    """Check everything and set up the missing runs' folders. Then, holding the store's lock, yield their tasks, and
+    by run id the digests of the user's models."""
     if plan.obstacles:
         raise UserError("\n".join(plan.obstacles))
-    plan, models = _check_models(plan, guards)
-    make_untracked(plan.store.launch_folder)
-    with locked(plan.store.launch_folder / ".lock", LOCK_PATIENCE_S, "another submission is still under way"):
-        missing = _missing(plan)
-        missing_ids = {planned.task.run.id for planned in missing}
+    if guards.same_model and not any(planned.task.spec.own_model for planned in plan.runs):
+        raise UserError("--same-model is for a model of your own, and these runs have none")
+    definitions.require_own_names(plan.tables, plan.store)
+    with tempfile.TemporaryDirectory() as workspace, ExitStack() as held:
+        models = check_models(plan, Path(workspace))
+        plan = models.plan
+        make_untracked(plan.store.launch_folder)
+        held.enter_context(
+            locked(plan.store.launch_folder / ".lock", LOCK_PATIENCE_S, "another submission is still under way")
+        )
+        jobs = _lasting_jobs(plan)
+        _refuse_longer_jobs(plan, jobs)
+        if not guards.same_model:
+            models.require_same(jobs)
         _check_budget(plan, guards)
-        for planned in plan.runs:
-            run = planned.task.run
-            idle = run.id in missing_ids and not run.has_writer()
-            if idle:
-                _set_up(planned)
-            if planned.task.spec.own_model and (idle or run.result()):
-                own_model.record_source(run, models[run.id])
-        yield [_as_launched(planned.task) for planned in missing]
+        missing = _missing(plan, jobs)
+        idle = [planned for planned in missing if not planned.task.run.has_writer()]
+        privacy.write_rules(plan.store)
+        for planned in idle:
+            _set_up(planned)
+        models.pin({planned.task.run.id for planned in idle}, jobs)
+        _record_origins(plan, missing, jobs)
+        for table in plan.tables:
+            definitions.keep(table, plan.store, launched=True)
+        digests = {run_id: sources[0].digest for run_id, sources in models.sources.items()}
+        yield [_as_launched(planned.task) for planned in missing], digests
+
+
+def _record_origins(plan: Plan, missing: list[PlannedRun], jobs: Mapping[str, list[Job]]) -> None:
+    starting = {planned.task.run.id for planned in missing}
+    for planned in plan.runs:
+        run = planned.task.run
+        if run.id in jobs:
+            origins.record(run, [*origins.recorded(run), *planned.origins])
+        elif run.id in starting:
+            origins.record(run, planned.origins)
 
 
 def _set_up(planned: PlannedRun) -> None:
@@ -182,34 +234,12 @@ def _set_up(planned: PlannedRun) -> None:
     assert planned.data
     run.create(task.spec, planned.data, task.parents, planned.setup)
     make_untracked(run.launch_folder)
+    if not run.source_digests():
+        privacy.write_run_rules(run)
     failures.clear(run)
     for stale in (run.micro_batch_limit, run.pack_link):
         stale.unlink(missing_ok=True)
     run.pack_link.symlink_to(task.pack)
-
-
-def _check_models(plan: Plan, guards: Guards) -> tuple[Plan, dict[str, CheckedModel]]:
-    """The plan with the sizes of its outside models, and those models by run id."""
-    checked: dict[str, CheckedModel] = {}
-    models, runs = {}, []
-    for planned in plan.runs:
-        task, spec = planned.task, planned.task.spec
-        if spec.own_model or not (task.settled or (spec.network and not spec.backbone)):
-            needs = (spec.group == 1, bool(spec.noise_every or spec.adversarial))
-            key = str(
-                (spec.model, spec.arguments, spec.backbone, spec.transform, needs, task.pack, task.module_folders)
-            )
-            if key not in checked:
-                checked[key] = own_model.check_model(task)
-            model = models[task.run.id] = checked[key]
-            if plan.profile.gpus_per_node and plan.profile.gpu_memory_gb:
-                check_group_fits(spec, model.footprint, int(plan.profile.gpu_memory_gb * GIB))
-            if not guards.same_model:
-                for run_id in {task.run.id, task.run.id.replace(AGAIN, "")}:
-                    own_model.require_same_source(plan.store.run(run_id), model)
-            planned = replace(planned, footprint=model.footprint)
-        runs.append(planned)
-    return replace(plan, runs=runs), models
 
 
 def _check_budget(plan: Plan, guards: Guards) -> None:
@@ -226,22 +256,3 @@ def _check_budget(plan: Plan, guards: Guards) -> None:
                 f"the grid needs about {hours:.3g} more GPU-hours, which is above --max-gpu-hours "
                 f"{guards.max_gpu_hours:g}. Narrow it with --only or --seeds, or raise the limit."
             )
-
-
-def cancel(plan: Plan) -> list[str]:
-    """Cancel the jobs that hold this plan's unfinished runs, and return their ids."""
-    queued = slurm.jobs_by_run(plan.store)
-    named = tuple(run.stem for run in plan.runs)
-    wanted = {run_id for run_id in queued if run_id.startswith(named)}
-    unfinished = {run_id for run_id in queued if not plan.store.run(run_id).result()}
-    jobs = {job.id: job for run_id in wanted & unfinished for job in queued[run_id]}
-    for job in jobs.values():
-        if others := set(job.runs) & unfinished - wanted:
-            raise UserError(
-                f"job {job.id} also holds run {min(others)}, which was not named. Name its table too, or use scancel."
-            )
-    # Waiting successors go first, or they would start when their predecessors end.
-    job_ids = sorted(jobs, key=lambda job_id: jobs[job_id].state == "RUNNING")
-    if job_ids:
-        slurm.call("scancel", *job_ids)
-    return job_ids

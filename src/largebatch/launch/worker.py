@@ -1,6 +1,5 @@
 """One rank of a run. SLURM jobs, local runs and torchrun all start it through `run_rank`."""
 
-import os
 import socket
 import sys
 import time
@@ -18,6 +17,7 @@ from largebatch.launch.rank_setup import device_for, join_ranks, own_scratch, se
 from largebatch.launch.seat import Seat, slurm_seat
 from largebatch.launch.watchdog import BUSY, FAILED, patience_s, supervise
 from largebatch.locks import Busy
+from largebatch.pins.start import enter_frozen_model, require_same_pack
 from largebatch.pulse import Phase, Pulse, Stopped
 from largebatch.store import read_rows
 from largebatch.task import Task
@@ -78,9 +78,8 @@ def _train(task: Task, seat: Seat, pulse: Pulse) -> None:
         over_sockets = task.site.environment | NCCL_OVER_ONE_SOCKET
         task = replace(task, site=task.site.replace(environment=over_sockets, require_infiniband=False))
     set_environment(task.site)
-    if task.module_folders:
-        sys.path[:0] = map(str, task.module_folders)
-        os.chdir(task.module_folders[0])  # the files that the model reads were frozen with it
+    require_same_pack(task)
+    task = enter_frozen_model(task)
     from largebatch.data.workers import start_fork_server
     from largebatch.sync.world import World
 

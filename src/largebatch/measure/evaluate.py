@@ -23,6 +23,7 @@ from largebatch.errors import UserError
 from largebatch.files import csv_text, write_text
 from largebatch.models.probe import traits_of
 from largebatch.models.state import misfits, read_weights, some_of
+from largebatch.pins.frozen import FrozenCopy
 from largebatch.placement import Placement
 from largebatch.profile import usable_cores
 from largebatch.runfile import load_run_folder, missing_data
@@ -47,7 +48,7 @@ class Subject:
     training_pack: Path | None = None  # for its mean image
     shorter_edge: int | None = None
     own_data: bool = False  # then the run's limits on the number of images hold
-    model_folder: Path | None = None  # a run's copy of the user's model, and of the files that it reads
+    model_copy: FrozenCopy | None = None  # a run's copy of the user's model, and of the files that it reads
 
     def limit(self, split: str) -> int | None:
         return {"train": self.spec.train_images, "val": self.spec.val_images}[split] if self.own_data else None
@@ -86,9 +87,11 @@ def of_run(run: Run, pack: Path | None, packs: Mapping[str, Path], classes: Path
             f"{pack} is not the data of run {run.id}, so their classes must be matched by name. Pass the run's own "
             f"pack with --data {spec.data}=PACK, or its classes with --classes FILE."
         )
-    folder = request.module_folders[0] if spec.own_model else None
+    copy = FrozenCopy.of_run(run) if spec.own_model else None
+    if copy:
+        copy.require_unchanged()
     names = read_classes(classes, pack) if classes else read_header(own or pack).classes
-    return Subject(spec, final_weights(run), pack, names, own, own_data=own == pack, model_folder=folder)
+    return Subject(spec, final_weights(run), pack, names, own, own_data=own == pack, model_copy=copy)
 
 
 def of_file(
@@ -169,10 +172,10 @@ def evaluate(
     placement, device = on_this_machine(spec)
     outputs = _outputs_of(split, classes, subject.pack).to(device)
 
-    folder = subject.model_folder or Path.cwd()
+    folders = subject.model_copy.module_folders if subject.model_copy else (Path.cwd(),)
     if spec.own_model:
-        sys.path.insert(0, str(folder))
-    with contextlib.chdir(folder):
+        sys.path[:0] = map(str, folders)
+    with contextlib.chdir(folders[-1]):
         traits = traits_of(spec, replace(split.header, classes=classes))
         compute = choose(spec, placement, traits, World(device=device), steps=0)
         pack = subject.training_pack or subject.pack

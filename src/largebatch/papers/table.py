@@ -16,6 +16,7 @@ from largebatch.spec import PARENT_FIELDS, RunSpec
 Scale = Literal["paper", "small", "smoke"]
 SCALES: tuple[Scale, ...] = ("paper", "small", "smoke")
 MAX_SEEDS = 1000
+NAMED_RUNS = "named runs"  # the source of a table that was made from run files or ids
 KINDS_BY_LOG = {"measure": "a measure", "timing": "a timing", "calculated": "a timing"}
 USUAL_PLOTS: tuple[Plot, ...] = (Points(), Curves())
 
@@ -34,6 +35,9 @@ class Cell:
     panel: str = ""
     one_parent: bool = False  # all seeds start from the same parent run
     relative_to: tuple[str, str] | None = None  # the row and column of a relative metric's baseline
+    # largebatch fills these in.
+    fingerprint: str | None = None  # what follows the spec's hash in its runs' ids, where a path or an id fixes that
+    other_models: tuple[str, ...] = ()  # the digests of versions of the user's model that are not this cell's
 
     @property
     def place(self) -> tuple[str, str]:
@@ -82,6 +86,7 @@ class Table:
     plots: tuple[Plot, ...] = USUAL_PLOTS
     notes: tuple[str, ...] = ()
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the data that it was scored on, by name
+    source: str | None = None  # a digest of the path of the file that defines it, or `NAMED_RUNS`; largebatch sets it
 
     def __post_init__(self) -> None:
         for name in (self.name, *(self.name + plot.suffix for plot in self.plots)):
@@ -106,12 +111,17 @@ class Table:
     def file_stem(self) -> str:
         return self.name if self.scale == "paper" else f"{self.name}-{self.scale}"
 
-    def runs(self, only: str = "") -> Iterator[tuple[int, str, RunSpec]]:
-        """Each run's place among its cell's seeds, its label and its spec, if its row or column holds `only`."""
+    def labelled_cells(self, only: str = "") -> Iterator[tuple[str, Cell]]:
+        """The cells whose row or column holds `only`."""
         one_column = len({cell.column for cell in self.cells}) == 1
         for cell in self.cells:
-            label = cell.row if one_column else f"{cell.row}, {cell.column}"
-            for offset, spec in enumerate(cell.specs() if only.lower() in ", ".join(cell.place).lower() else ()):
+            if only.lower() in ", ".join(cell.place).lower():
+                yield cell.row if one_column else f"{cell.row}, {cell.column}", cell
+
+    def runs(self, only: str = "") -> Iterator[tuple[int, str, RunSpec]]:
+        """Each run's place among its cell's seeds, its label and its spec, if its row or column holds `only`."""
+        for label, cell in self.labelled_cells(only):
+            for offset, spec in enumerate(cell.specs()):
                 yield offset, f"{label}, seed {spec.seed}", spec
 
     def with_seeds(self, seeds: int) -> Self:

@@ -30,7 +30,7 @@ RUN_FILES = (
 ATTEMPT_FIELDS = (
     *("started", "seen", "ended", "outcome", "first_step", "last_step", "version", "commit", "code_digest"),
     *("packages", "devices", "nodes", "ranks", "threads", "micro_batch", "number_type", "compiled", "decoder"),
-    *("shares", "all_reduce", "parallel"),
+    *("shares", "all_reduce", "parallel", "transport"),
 )
 README = """\
 The logs behind these tables, exported by largebatch {version}. With largebatch installed, in this folder:

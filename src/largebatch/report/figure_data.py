@@ -86,8 +86,10 @@ def _tensor(score: Score, plot: Curves) -> str | None:
 def _lines(scores: Scores, plot: Curves) -> Iterator[tuple[str, str, Score]]:
     """Each panel's series. Cells that read the same log give one."""
 
-    def source(score: Score) -> tuple[str, str | None]:
-        return (score.cell.spec if plot.log == "measure" else score.cell.spec.trained).hash, _tensor(score, plot)
+    def source(score: Score) -> tuple[object, ...]:
+        cell = score.cell
+        spec = cell.spec if plot.log == "measure" else cell.spec.trained
+        return spec.hash, cell.fingerprint, cell.other_models, _tensor(score, plot)
 
     by, trained = plot.panels, [score for score in scores.cells if not score.cell.spec.timing]
     if by == "auto":

@@ -9,6 +9,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from largebatch.papers.metrics import Metric
+from largebatch.pins.record import Pin
 from largebatch.store import DataRecord, Run, Setup
 
 TIMED_COLUMNS = ("images_per_s", "data_wait_s", "train_s", "seconds", "gpu_hours")  # a simulated run has none
@@ -36,6 +37,10 @@ class Logs:
     @cached_property
     def result(self) -> dict[str, Any] | None:
         return self.run.result()
+
+    @cached_property
+    def pin(self) -> Pin | None:
+        return Pin.of_run(self.run)
 
     @cached_property
     def setup(self) -> Setup | None:

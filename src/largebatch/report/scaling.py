@@ -11,8 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
+from largebatch import privacy
 from largebatch.errors import UserError
-from largebatch.files import read_json, write_text
+from largebatch.files import write_text
 from largebatch.report import style, tables
 from largebatch.store import Run, Store, read_rows
 
@@ -37,9 +38,9 @@ PANELS = {"images_per_s": "throughput (images/s)", "epoch_s": "training time per
 def _epochs(run: Run) -> Iterator[dict[str, Any]]:
     """The epochs that one attempt trained from start to end. The time of any other belongs to two placements."""
     record = run.record()
-    spec, attempts = record["resolved"], [read_json(path) for path in run.attempt_paths()]
+    spec, attempts = record["resolved"], [run.attempt(path) for path in run.attempt_paths()]
     setup = {name: spec[name] for name in ("model", "data", "precision", "ghost_batch", "batch")} | {
-        "model_args": json.dumps(spec["model_args"], sort_keys=True),
+        "model_args": privacy.without_names(json.dumps(spec["model_args"], sort_keys=True)),
         "model_version": " ".join([str(spec["revision"]), *(digest[:8] for digest in run.source_digests()[:1])]),
         "fingerprint": record["data"]["fingerprint"],
         "train_images": min(record["data"]["train_images"], spec.get("train_images", float("inf"))),
@@ -54,7 +55,7 @@ def _epochs(run: Run) -> Iterator[dict[str, Any]]:
         # A later attempt writes again all the rows after the step from which it resumed.
         attempt = next((each for each in reversed(attempts) if each["first_step"] < end), None)
         if attempt and attempt["first_step"] <= start:
-            nodes = len(attempt["hosts"])
+            nodes = len(attempt["hosts"]) if "hosts" in attempt else attempt.get("nodes", 1)
             yield setup | {
                 **{name: attempt[name] for name in ("number_type", "compiled", "decoder", "threads")},
                 "all_reduce": attempt.get("all_reduce", "backend"),

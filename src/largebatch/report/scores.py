@@ -5,15 +5,18 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from largebatch import catalogue
 from largebatch.papers.published import Published
-from largebatch.papers.table import Cell, Table
+from largebatch.papers.table import NAMED_RUNS, Cell, Table
 from largebatch.report.reading import TIMED_COLUMNS, Damaged, Logs
+from largebatch.report.sources import of_another_source
 from largebatch.report.timings import Timings, Whereabouts
 from largebatch.spec import PARENT_FIELDS, RunSpec
-from largebatch.store import DataRecord, Store
+from largebatch.store import DataRecord, Run, Store, data_fingerprint
 
+OTHER_SOURCE = "of another model source"
 SCALE_NOTES = {
     "small": "Small scale ({models}): not comparable with the paper's values.",
     "smoke": "Smoke scale ({models}, two steps): it shows that the runs work, and the values mean nothing.",
@@ -71,6 +74,12 @@ class Scores:
         return {score.cell.place: score for score in self.cells}
 
 
+class Seed(NamedTuple):
+    spec: RunSpec
+    run: Logs | None
+    trained: Logs | None  # the same run, or the one that it measures
+
+
 class Scorer:
     """It reads each run once, however many tables hold it.
 
@@ -85,15 +94,22 @@ class Scorer:
 
     def score(self, table: Table) -> Scores:
         notes: list[str] = []
-        found: dict[str, dict[Logs, None]] = {}
+        found: dict[str, dict[Logs, RunSpec]] = {}
         for cell in table.cells:
-            runs = [run for spec in cell.specs() for each in (spec, spec.trained) for run in self._find(each)]
-            found.setdefault(lineage(cell.spec), {}).update(dict.fromkeys(runs))
-        wanted = {**table.fingerprints, **self.fingerprints}
-        chosen = {names: _choose_data(names, list(runs), wanted.get(names), notes) for names, runs in found.items()}
-        timed = [run for names, runs in found.items() for run in runs if run.data == chosen[names] and run.setup]
+            for spec in (each for seed in cell.specs() for each in (seed, seed.trained)):
+                found.setdefault(_data_key(cell), {}).update(dict.fromkeys(self._find(spec, cell), spec))
+        chosen = {}
+        for key, cell in {_data_key(cell): cell for cell in table.cells}.items():
+            runs = found.get(key, {})
+            chosen[key] = _choose_data(cell.spec.data, list(runs), self._on_meant_data(table, cell, runs), notes)
+        timed = [run for key, runs in found.items() for run in runs if run.data == chosen[key] and run.setup]
         timings = Timings([run for run in timed if not run.simulated], self.here, notes)
-        cells = [self._score(table, cell, chosen[lineage(cell.spec)], timings) for cell in table.cells]
+        seeds = {cell.place: self._seeds(cell, chosen[_data_key(cell)], timings) for cell in table.cells}
+        other_source = _other_sources(table, seeds, notes)
+        cells = [
+            self._score(table, cell, chosen[_data_key(cell)], seeds[cell.place], other_source[cell.place])
+            for cell in table.cells
+        ]
         _to_units(cells, timings, chosen)
         if timings.model and (first := next((each for each in cells if each.state == "predicted"), None)):
             basis = timings.model.basis(first.cell.spec)
@@ -105,30 +121,54 @@ class Scorer:
             notes.append(SCALE_NOTES[table.scale].format(models=models))
         if any(run.simulated for runs in found.values() for run in runs):
             notes.append("Some runs were made on a simulated GPU. Their times are left out.")
+        if any(OTHER_SOURCE in score.states for score in cells):
+            notes.append("Runs of another version of the model are not scored; see `revision` and --same-model.")
         if any("superseded" in score.states for score in cells):
             notes.append("Superseded runs were trained before a fix that changes their results, and are not scored.")
-        return Scores(replace(table, fingerprints=_fingerprints(chosen)), cells, notes)
+        fingerprints = {lineage(cell.spec): chosen[_data_key(cell)] for cell in table.cells if not cell.fingerprint}
+        return Scores(replace(table, fingerprints=_fingerprints(fingerprints)), cells, notes)
 
-    def _find(self, spec: RunSpec) -> list[Logs]:
-        return [self._logs(run) for run in self.store.find(spec.hash)]
+    def _find(self, spec: RunSpec, cell: Cell) -> list[Logs]:
+        start = f"{spec.hash}-{cell.fingerprint or ''}"
+        return [self._logs(run) for run in self.store.find(spec.hash) if run.id.startswith(start)]
 
-    def _score(self, table: Table, cell: Cell, data: DataRecord | None, timings: Timings) -> Score:
+    def _on_meant_data(self, table: Table, cell: Cell, runs: Mapping[Logs, RunSpec]) -> list[Logs]:
+        """Packs that the options name decide. Within those, the data that the table was stored with is preferred."""
+        if table.source == NAMED_RUNS:
+            return list(runs)
+        on_named = [run for run, spec in runs.items() if self._saw_named_data(run.run, spec)]
+        stored = table.fingerprints.get(_data_key(cell))
+        on_stored = [run for run in on_named if stored in (None, run.data.fingerprint)]
+        names_a_pack = any(name in self.fingerprints for name in lineage(cell.spec).split("\n"))
+        return on_stored or (on_named if names_a_pack else [])
+
+    def _saw_named_data(self, run: Run, spec: RunSpec) -> bool:
+        """Whether the run and its ancestors saw the packs that `fingerprints` names."""
+        if not self.fingerprints or (spec.parents and not (run.path / "spec.json").exists()):
+            return True
+        parent_ids = filter(None, map(self._logs(run).record.get, PARENT_FIELDS)) if spec.parents else ()
+        parents = [self.store.run(name) for name in parent_ids]
+        own = self.fingerprints.get(spec.data)
+        if own and run.fingerprint != data_fingerprint(spec, own, [parent.fingerprint for parent in parents]):
+            return False
+        return all(map(self._saw_named_data, parents, spec.parents))
+
+    def _seeds(self, cell: Cell, data: DataRecord | None, timings: Timings) -> list[Seed]:
+        def run_of(spec: RunSpec) -> Logs | None:
+            runs = (run for run in self._find(spec, cell) if run.data == data)
+            return next((run for run in runs if not spec.timing or run in timings.runs), None)
+
+        return [Seed(spec, run_of(spec), run_of(spec.trained)) for spec in cell.specs()]
+
+    def _score(
+        self, table: Table, cell: Cell, data: DataRecord | None, seeds: list[Seed], other_source: set[Logs]
+    ) -> Score:
         comparable = table.scale == "paper" and (data is None or _is_full(cell.spec.data, data))
         score = Score(cell, cell.published if comparable else None)
-        sources: set[str] = set()
-        for spec in cell.specs():
-            run, trained = (
-                next(
-                    (run for run in self._find(each) if run.data == data and (not spec.timing or run in timings.runs)),
-                    None,
-                )
-                for each in (spec, spec.trained)
-            )
-            own_sources = set(run.run.source_digests()) if run and spec.own_model else set()
-            if run and sources and not sources & own_sources:
-                score.states.append("of another model source")
+        for spec, run, trained in seeds:
+            if run in other_source or trained in other_source:
+                score.states.append(OTHER_SOURCE)
                 continue
-            sources |= own_sources
             score.runs += [run] if run else []
             score.training_runs += [trained] if trained else []
             if trained and _diverged(trained):
@@ -149,6 +189,28 @@ class Scorer:
         return [self._logs(parent) for parent in parents if (parent.path / "spec.json").exists()]
 
 
+def _data_key(cell: Cell) -> str:
+    """Cells with equal keys are scored on the same data."""
+    return "\n".join(filter(None, (lineage(cell.spec), cell.fingerprint)))
+
+
+def _other_sources(
+    table: Table, seeds: Mapping[tuple[str, str], list[Seed]], notes: list[str]
+) -> dict[tuple[str, str], set[Logs]]:
+    """For each cell, its runs that are of another version of the user's model than the one asked for, or than the
+    table's other runs. Runs that were named one by one need agree only within their row."""
+    unwanted, wanted = {}, {}
+    for cell in table.cells:
+        runs = [run for seed in seeds[cell.place] for run in (seed.run, seed.trained) if run and run.pin]
+        unwanted[cell.place] = {run for run in runs if run.pin and set(run.pin.digests) <= set(cell.other_models)}
+        wanted[cell.place] = [run for run in runs if run not in unwanted[cell.place]]
+    minority = of_another_source(run for runs in wanted.values() for run in runs)
+    if table.source == NAMED_RUNS:
+        notes += ["The rows come from different versions of a model's source."] * bool(minority)
+        return {place: unwanted[place] | of_another_source(wanted[place]) for place in wanted}
+    return {place: unwanted[place] | minority for place in wanted}
+
+
 def _diverged(run: Logs) -> bool:
     return (run.result or {}).get("state") == "diverged"
 
@@ -158,7 +220,7 @@ def _to_units(scores: list[Score], timings: Timings, data: Mapping[str, DataReco
     by_place = {score.cell.place: score for score in scores}
     for score in scores:
         cell, metric = score.cell, score.cell.metric
-        predicted = timings.predict(cell.spec, metric, data[lineage(cell.spec)])
+        predicted = timings.predict(cell.spec, metric, data[_data_key(cell)])
         timed = score.runs
         if cell.relative_to:
             other = by_place[cell.relative_to]
@@ -167,20 +229,19 @@ def _to_units(scores: list[Score], timings: Timings, data: Mapping[str, DataReco
             if not measured:
                 score.states = ["without its baseline" if state == "finished" else state for state in score.states]
             score.values = [value / statistics.fmean(measured) for value in score.values if measured]
-            baseline = timings.predict(other.cell.spec, metric, data[lineage(other.cell.spec)])
+            baseline = timings.predict(other.cell.spec, metric, data[_data_key(other.cell)])
             predicted = predicted / baseline if predicted and baseline else None
         score.values = [metric.factor * value + metric.offset for value in score.values]
         score.predicted = None if predicted is None else metric.factor * predicted + metric.offset
         score.shared_cores = any((run.result or {}).get("shared_cores") for run in timed)
 
 
-def _choose_data(names: str, runs: list[Logs], wanted: str | None, notes: list[str]) -> DataRecord | None:
-    """One data set for the whole table: the one asked for, else the paper's, else the one with most results."""
-    name = names.partition("\n")[0]
-    found = {run.data.fingerprint: run.data for run in runs}
+def _choose_data(name: str, runs: list[Logs], candidates: list[Logs], notes: list[str]) -> DataRecord | None:
+    """One data set for the whole table, among the candidates': the paper's, else the one with most results."""
+    found = {run.data.fingerprint for run in runs}
     results = Counter(run.data.fingerprint for run in runs if run.result)
-    candidates = [data for fingerprint, data in sorted(found.items()) if wanted in (None, fingerprint)]
-    data = max(candidates, key=lambda data: (_is_full(name, data), results[data.fingerprint]), default=None)
+    choices = sorted({run.data for run in candidates}, key=lambda data: data.fingerprint)
+    data = max(choices, key=lambda data: (_is_full(name, data), results[data.fingerprint]), default=None)
     if data and (len(found) > 1 or not _is_full(name, data)):
         notes.append(
             f"Data: {name} with {data.train_images:,} training images in {data.classes} classes "

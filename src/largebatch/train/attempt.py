@@ -13,6 +13,7 @@ import torch
 import largebatch
 from largebatch.data.images import DECODER
 from largebatch.files import read_json, write_json, write_text
+from largebatch.pins.start import imported_packages
 from largebatch.profile import usable_cores
 from largebatch.sync.world import World
 from largebatch.task import Task
@@ -56,7 +57,6 @@ class Attempt:
             "commit": task.code.get("commit"),
             "code_digest": task.code.get("digest"),
             "packages": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
-            "hosts": list(dict.fromkeys(host for host, _, _ in ranks)),
             "devices": sorted({device for _, device, _ in ranks}),
             "ranks": world.size,
             "cores_per_rank": sorted({cores for _, _, cores in ranks}),
@@ -78,6 +78,9 @@ class Attempt:
                 write_json(earlier[-1], previous | {"outcome": "killed"})
             if diff := task.code.get("diff"):
                 write_text(self.path.with_suffix(".diff"), diff)
+            if task.spec.own_model:
+                self.record["packages"] = imported_packages() | self.record["packages"]
+            run.record_hosts(self.path, [host for host, _, _ in ranks])
             write_json(self.path, self.record)
 
     def still_running(self) -> None:

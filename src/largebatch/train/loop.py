@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from largebatch.methods import AsynchronousServer
+from largebatch.pins.start import require_same_pack
 from largebatch.pulse import Phase, Pulse
 from largebatch.store import read_rows
 from largebatch.sync.world import World
@@ -143,7 +144,9 @@ class Loop:
         if not trainer.weights_are_finite():
             return False
         images = trainer.steps_per_epoch * self.task.spec.batch
-        row = trainer.evaluate() | {
+        scores = trainer.evaluate()
+        require_same_pack(self.task)  # each split is opened when it is first needed
+        row = scores | {
             "epoch": trainer.steps_done // trainer.steps_per_epoch,
             "step": trainer.steps_done,
             "lr": trainer.rate(trainer.steps_done - 1),
@@ -169,6 +172,7 @@ class Loop:
 
     def _save(self, in_background: bool) -> None:
         self.trainer.pulse.beat(Phase.STARTING)
+        require_same_pack(self.task)
         state = self.trainer.state_dict() | {"epoch_totals": asdict(self.epoch)}
         if self.leader and self.trainer.weights_are_finite():  # else the last good checkpoint stays
             self._flush(durable=True)  # a checkpoint must never be ahead of the logs

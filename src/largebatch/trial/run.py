@@ -5,6 +5,7 @@ import time
 import torch
 
 from largebatch.fast_paths import CUDA_GRAPHS, FastPath
+from largebatch.privacy import without_names
 from largebatch.task import Task
 from largebatch.train.alone import Alone
 from largebatch.trial.agreement import disagreement
@@ -49,7 +50,7 @@ def run_trial(subject: Subject, paths: tuple[FastPath, ...], tick: Tick) -> Tria
         try:
             fast = measure_apart(subject.candidate((*kept, path)), device, True, limit_s, tick)
         except CandidateFailed as failure:
-            verdicts.append(Verdict(path, failure.outcome, str(failure), best_s))
+            verdicts.append(Verdict(path, failure.outcome, without_names(str(failure)), best_s))
             continue
         outcome, detail = _judge(disagreement(fast.values, stock.values, exact.values), fast.pass_s, best_s)
         verdicts.append(Verdict(path, outcome, detail, best_s, fast.pass_s))

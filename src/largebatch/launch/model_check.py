@@ -1,0 +1,120 @@
+"""A program that tries an outside model, freezes the user's own, and tries that again from the frozen copy.
+
+It reads a task on stdin. In the folder that it is given it leaves `answer.json` and the copy. Being a program, it
+spares its caller the import of torch.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from largebatch.launch.own_model import ANSWER, COPY
+from largebatch.models.check import check
+from largebatch.pins.frozen import FrozenCopy, copy_files, mirrored
+from largebatch.pins.observe import Observer, is_installed
+from largebatch.pins.record import file_digest, look_up, model_digest, search_path
+from largebatch.store import digest
+from largebatch.task import Task
+
+ADVICE = 'If it reads a file in a way that cannot be observed, list that in the run file: model_files = ["FILE"].'
+
+
+@dataclass(frozen=True)
+class Trial:
+    answer: dict[str, Any]  # an `error`, or the model's `footprint`
+    modules: dict[str, Path]
+    files: set[Path]  # the modules too
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _found(text: str, task: Task) -> list[Path]:
+    """What the text names, as a path from any of the model's folders."""
+    expanded = os.path.expanduser(text)  # noqa: PTH111 (Path's method raises for a text such as "~x")
+    candidates = [Path(os.path.normpath(folder / expanded)) for folder in task.module_folders]
+    return list(filter(os.path.exists, candidates))[:1]
+
+
+def _observe(task: Task) -> Trial:
+    os.chdir(task.module_folders[-1])
+    observer = Observer(task.spec.model.partition(":")[0], task.module_folders)
+    with observer.watching():
+        answer = check(task)
+    modules = observer.modules()
+    named = {path for text in _texts_in(task.spec.model_args) for path in _found(text, task) if path.is_file()}
+    for path in (path for name in task.model_files for path in _found(name, task)):
+        named |= {file for file in (path, *path.rglob("*")) if file.is_file() and file.suffix != ".pyc"}
+    read = {path for path in observer.files() if not path.is_relative_to(task.pack)}
+    return Trial(answer, modules, {*modules.values(), *read, *named})
+
+
+def _try_in_new_process(task: Task) -> Trial:
+    """Each trial must import the user's modules afresh. A fork has torch already."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_observe, task).result()
+
+
+def _freeze(task: Task, trial: Trial, root: Path) -> FrozenCopy:
+    own_modules = {name: path for name, path in trial.modules.items() if not is_installed(str(path))}
+    imported_from = {path.parents[name.count("/")] for name, path in own_modules.items()}
+    others = sorted(imported_from - set(task.module_folders))
+    folders = [*task.module_folders, *others, task.module_folders[-1]]
+    copy_files(trial.files - {path for path in trial.modules.values() if is_installed(str(path))}, folders, root)
+    return FrozenCopy(root, list(map(mirrored, folders)), list(task.model_files), {})
+
+
+def _name_of(path: Path, task: Task, follows_the_model: bool) -> str | None:
+    """The name by which `look_up` finds the file. None for one that only its absolute path leads to."""
+    names = [str(path.relative_to(each)) for each in search_path(task.module_folders) if path.is_relative_to(each)]
+    if follows_the_model:
+        names += [os.path.relpath(path, folder) for folder in task.module_folders]
+    for name in names:
+        if (found := look_up(name, task.module_folders)) and found.samefile(path):
+            return name
+    return None
+
+
+def check_own_model(task: Task, root: Path) -> dict[str, Any]:
+    original = _try_in_new_process(task)
+    if "error" in original.answer:
+        return original.answer
+    copy = _freeze(task, original, root)
+    frozen = _try_in_new_process(replace(task, module_folders=copy.module_folders))
+    if "error" in frozen.answer:
+        return {"error": f"{frozen.answer['error']}\nThat was from the copy that its jobs would use. {ADVICE}"}
+    if frozen.answer != original.answer or model_digest(frozen.files) != model_digest(original.files):
+        return {"error": f"model: {task.spec.model} is another model in the copy that its jobs would use. {ADVICE}"}
+
+    used = {str(path.relative_to(root) if path.is_relative_to(root) else path): path for path in sorted(frozen.files)}
+    replace(copy, files={name: file_digest(path) for name, path in used.items()}).write()
+    files, locations = {}, {}
+    for path in sorted(original.files):
+        name = _name_of(path, task, follows_the_model=mirrored(path) in used)
+        if name is None:
+            name = f"elsewhere/{digest(str(path))}"
+            locations[name] = str(path)
+        files[name] = [file_digest(used.get(mirrored(path), path))]
+    modules = {name: str(path) for name, path in original.modules.items() if not is_installed(str(path))}
+    pinned = {"digest": model_digest(frozen.files), "files": files, "locations": locations, "modules": modules}
+    return original.answer | pinned
+
+
+def write_answer(task: Task, folder: Path) -> None:
+    answer = check_own_model(task, folder / COPY) if task.spec.own_model else check(task)
+    (folder / ANSWER).write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    write_answer(Task.from_json(sys.stdin.read()), Path(sys.argv[1]))

@@ -1,0 +1,110 @@
+"""The outside models of a plan: each is checked once, and no run or table gets a second version of its model."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from largebatch.errors import UserError
+from largebatch.launch import own_model
+from largebatch.launch.own_model import CheckedModel, Source
+from largebatch.launch.plan import Plan, PlannedRun
+from largebatch.pins.record import latest_revisions
+from largebatch.placement import GIB, check_group_fits
+from largebatch.store import AGAIN, Run, Store
+from largebatch.task import Task
+
+
+def is_bound(run: Run, queued: Container[str]) -> bool:
+    """Whether the run has trained with its model, or is about to. Until then it is free to follow an edit."""
+    return bool(run.id in queued or run.result() or run.checkpoints() or run.has_writer())
+
+
+def _check_key(task: Task) -> str:
+    """Runs with equal keys need only one check."""
+    spec = task.spec
+    needs = (spec.group == 1, bool(spec.noise_every or spec.adversarial))
+    model = (spec.model, spec.arguments, spec.backbone, task.module_folders, task.model_files)
+    return str((*model, spec.data, spec.transform, needs, task.pack))
+
+
+@dataclass(frozen=True)
+class Models:
+    plan: Plan  # with the sizes of its outside models
+    sources: Mapping[str, list[Source]]  # by run id: one for each file or table that asks for the run
+
+    def _pairs(self) -> Iterator[tuple[Run, Source]]:
+        """Each source, with each run that must be of that model."""
+        seen = set()
+        for planned in self.plan.runs:
+            for source in self.sources.get(planned.task.run.id, ()):
+                for run in _runs_sharing_model(planned, self.plan.store):
+                    if (run, source.digest) not in seen:
+                        seen.add((run, source.digest))
+                        yield run, source
+
+    def require_same(self, queued: Container[str]) -> None:
+        for run_id, sources in self.sources.items():
+            if len({source.digest for source in sources}) > 1:
+                folders = " and in ".join(f"/{source.copy.folders[0]}" for source in sources)
+                raise UserError(
+                    f"the models in {folders} differ, but their runs have the same settings, and so the same id, "
+                    f"{run_id}. Give the modules different names, or the runs different values of `revision`."
+                )
+        for run, source in self._pairs():
+            if is_bound(run, queued) and (changed := own_model.differences(run, source)):
+                waits = run.id in queued and not (run.result() or run.checkpoints())
+                raise UserError(
+                    f"the model's source has changed since run {run.id} was {'submitted' if waits else 'trained'}: "
+                    f"{', '.join(changed[:5])}. If the edit changes the experiment, raise `revision` in the run file "
+                    f"or table{', or cancel the run first' if waits else ''}. If it changes nothing, repeat the "
+                    "command with --same-model."
+                )
+
+    def pin(self, starting: Container[str], queued: Container[str]) -> None:
+        """Record the sources, and give a frozen copy to each run that is `starting`."""
+        for planned in self.plan.runs:
+            run = planned.task.run
+            if run.id not in self.sources:
+                continue
+            source = self.sources[run.id][0]
+            if is_bound(run, queued) and run.source_digests():
+                own_model.accept_source(run, source)
+            elif run.id in starting:
+                own_model.pin_source(run, source)
+            if run.id in starting:
+                source.copy.install(run)
+        for run, source in self._pairs():
+            if own_model.differences(run, source) and (run.id in starting or is_bound(run, queued)):
+                own_model.accept_source(run, source)
+
+
+def _runs_sharing_model(planned: PlannedRun, store: Store) -> list[Run]:
+    run = planned.task.run
+    return [run, store.run(run.id.replace(AGAIN, "")), *planned.peers]
+
+
+def check_models(plan: Plan, workspace: Path) -> Models:
+    checked: dict[str, CheckedModel] = {}
+
+    def model_of(task: Task) -> CheckedModel:
+        if (key := _check_key(task)) not in checked:
+            checked[key] = own_model.check_model(task, workspace)
+        return checked[key]
+
+    runs, sources = [], {}
+    latest = latest_revisions(planned.task.spec for planned in plan.runs)
+    for planned in plan.runs:
+        task, spec = planned.task, planned.task.spec
+        if spec.own_model:
+            needs_check = spec.revision == latest[spec.model] or not task.run.result()
+        else:
+            needs_check = not task.settled and bool(spec.backbone or not spec.network)
+        if needs_check:
+            models = [model_of(each) for each in (task, *planned.twins)]
+            if spec.own_model:
+                sources[task.run.id] = [model.source for model in models if model.source]
+            if plan.profile.gpus_per_node and plan.profile.gpu_memory_gb:
+                check_group_fits(spec, models[0].footprint, int(plan.profile.gpu_memory_gb * GIB))
+            planned = replace(planned, footprint=models[0].footprint)
+        runs.append(planned)
+    return Models(replace(plan, runs=runs), sources)

@@ -1,0 +1,89 @@
+"""The copy of a user's model that its jobs import.
+
+Each file stands at its own absolute path below the copy's root, so relative paths between files keep working.
+"""
+
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from largebatch.errors import UserError
+from largebatch.files import read_json, write_json
+from largebatch.pins.record import file_digest
+from largebatch.store import Run
+
+MAX_COPIED_BYTES = 16 << 20
+MANIFEST = "frozen.json"
+
+
+def mirrored(path: Path) -> str:
+    """Where a file or folder stands in a copy, relative to its root."""
+    return str(path.relative_to(path.anchor))
+
+
+def copy_files(files: Iterable[Path], folders: Sequence[Path], root: Path) -> None:
+    """Large files are linked. So is data from outside the model's folders, which may be private."""
+    for folder in folders:
+        (root / mirrored(folder)).mkdir(parents=True, exist_ok=True)
+    for path in files:
+        target = root / mirrored(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        belongs_to_model = path.suffix == ".py" or any(map(path.is_relative_to, folders))
+        if belongs_to_model and path.stat().st_size <= MAX_COPIED_BYTES:
+            shutil.copy(path, target)
+        else:
+            target.symlink_to(path.resolve())
+
+
+@dataclass(frozen=True)
+class FrozenCopy:
+    """Its paths are relative to the root, or absolute for what the model reads in place."""
+
+    root: Path
+    folders: list[str]  # where modules are looked for; the last is the working directory
+    declared: list[str]  # the run file's `model_files`
+    files: Mapping[str, str]  # the digest of every file that the model reads
+
+    @classmethod
+    def read(cls, root: Path) -> Self:
+        return cls(root, **read_json(root / MANIFEST))
+
+    @classmethod
+    def of_run(cls, run: Run) -> Self:
+        """Without a manifest, as in a clone or a folder of version 0.1.0, the modules lie in one plain folder."""
+        if (run.frozen_model / MANIFEST).exists():
+            return cls.read(run.frozen_model)
+        return cls(run.frozen_model if run.frozen_model.exists() else run.recorded_model, ["."], [], {})
+
+    def write(self) -> None:
+        write_json(self.root / MANIFEST, {"folders": self.folders, "declared": self.declared, "files": self.files})
+
+    @property
+    def module_folders(self) -> tuple[Path, ...]:
+        return tuple(self.root / folder for folder in self.folders)
+
+    def changed_files(self) -> list[Path]:
+        return [(self.root / name).resolve() for name in self.files if not self._is_unchanged(name)]
+
+    def _is_unchanged(self, name: str) -> bool:
+        path = self.root / name
+        if path.is_file():
+            return file_digest(path) == self.files[name]
+        # A container has its packages elsewhere, and a module that is really gone fails to import.
+        return path.suffix == ".py" and Path(name).is_absolute()
+
+    def require_unchanged(self) -> None:
+        if changed := self.changed_files():
+            raise UserError(
+                f"the model's file {changed[0]} has changed or gone since the run was submitted. Put it back, or "
+                "submit the run again from its run file or table."
+            )
+
+    def install(self, run: Run) -> None:
+        """Make it the run's copy. An equal one stays, since other ranks may be importing from it."""
+        present = FrozenCopy.of_run(run)
+        if (present.folders, present.files) != (self.folders, self.files) or present.changed_files():
+            shutil.rmtree(run.frozen_model, ignore_errors=True)
+            shutil.copytree(self.root, run.frozen_model, symlinks=True)

@@ -1,0 +1,172 @@
+"""Watching which modules and files a user's model takes in while it is tried."""
+
+import importlib.util
+import json
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import Any
+
+import largebatch
+
+SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
+CREDENTIALS = ("token", "stored_tokens", ".netrc")  # which a model hub's client reads
+GENERATED = "_remote_module"  # torch writes and imports it
+LONGEST_PATH = 4096
+
+
+@cache
+def is_installed(path: str) -> bool:
+    folders = [*site.getsitepackages(), sysconfig.get_path("stdlib"), *largebatch.__path__]
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    return in_packages or any(map(Path(path).is_relative_to, folders))
+
+
+def _installed_from_source() -> set[str]:
+    """The packages that were installed from a folder or a repository. Their version need not change with their code."""
+    packages = set()
+    for distribution in metadata.distributions():
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        by_conda = (
+            distribution.read_text("INSTALLER") or ""
+        ).strip() == "conda"  # its packages keep their build folder
+        if not by_conda and ("dir_info" in origin or "vcs_info" in origin):
+            packages |= {file.parts[0].removesuffix(".py") for file in distribution.files or ()}
+    return packages
+
+
+def _absolute(path: Any) -> Path:
+    return Path(os.path.normpath(Path(os.fsdecode(path)).absolute()))
+
+
+class Observer:
+    """Python reports the files that it opens. A library that reads in compiled code does not, so a file also counts
+    when the model's code hands its path to a library."""
+
+    def __init__(self, entry_module: str, module_folders: Sequence[Path]) -> None:
+        self.entry_module, self.module_folders = entry_module, module_folders
+        self._modules_before = set(sys.modules)
+        self._own_packages = {entry_module.partition(".")[0], *_installed_from_source()} - self._modules_before
+        self._read: set[Path] = set()
+        self._named: dict[Path, int | None] = {}  # with the time of its last change, when it was first named
+        self._watching = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For a process of its own: an audit hook cannot be removed."""
+        sys.addaudithook(self._on_audit)
+        self._watch_safetensors()
+        self._watching = True
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+            self._watching = False
+
+    def modules(self) -> dict[str, Path]:
+        """The user's modules, by their path below the folder from which they were imported."""
+        files = {}
+        for name in set(sys.modules) - self._modules_before | {self.entry_module}:
+            origin = getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None)
+            if origin and Path(origin).is_file() and self._is_model_code(name, origin):
+                path = _absolute(origin)
+                depth = name.count(".") + 1 + (path.stem == "__init__")
+                files["/".join(path.parts[-depth:])] = path
+        return files
+
+    def files(self) -> set[Path]:
+        """All else that it read. A named file that changed meanwhile is one of its outputs."""
+        named = {path for path, changed in self._named.items() if changed and changed == _last_change(path)}
+        found = set(map(_source_of, self._read | named))
+        return {path for path in found if path.is_file() and _may_decide_a_result(path)}
+
+    def _is_model_code(self, module: str, file: str) -> bool:
+        if module == self.entry_module or module.partition(".")[0] in self._own_packages:
+            return True
+        return not (file.startswith("<") or GENERATED in file or is_installed(file))
+
+    def _is_model_frame(self, frame: FrameType) -> bool:
+        return self._is_model_code(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if self._watching and (reads or event == "sqlite3.connect") and not isinstance(arguments[0], int):
+            self._note_read(_absolute(arguments[0]))
+
+    def _note_read(self, path: Path) -> None:
+        if path.suffix in (".py", ".pyc") or self._is_asked_for_by_model(path):
+            self._read.add(path)
+
+    def _is_asked_for_by_model(self, path: Path) -> bool:
+        """What a library reads while it is imported is its own business."""
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if self._is_model_frame(frame):
+                return True
+            if frame.f_code.co_filename.startswith("<frozen importlib._bootstrap>"):
+                return False
+            frame = frame.f_back
+        return any(path.is_relative_to(folder) for folder in self.module_folders if folder != folder.parent)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any] | None:
+        if not (frame.f_back and self._is_model_frame(frame.f_back)) or self._is_model_frame(frame):
+            return None
+        for value in list(frame.f_locals.values()):
+            self._note_name(value)
+        frame.f_trace_lines = False
+        return self._on_return
+
+    def _on_return(self, frame: FrameType, event: str, value: Any) -> None:
+        """A path that a library builds, as `os.path.join` does, may go straight into compiled code."""
+        if event == "return":
+            self._note_name(value)
+
+    def _note_name(self, value: object) -> None:
+        # A path object that is still being built has no text yet.
+        with suppress(AttributeError):
+            if issubclass(type(value), str | PurePath) and len(str(value)) < LONGEST_PATH:
+                path = _absolute(value)
+                self._named.setdefault(path, _last_change(path))
+
+    def _watch_safetensors(self) -> None:
+        """Libraries that load pretrained weights find the path themselves, and open it in compiled code."""
+        import safetensors
+        import safetensors.torch
+
+        original = safetensors.safe_open
+
+        def safe_open(filename: Any, *arguments: Any, **keywords: Any) -> Any:
+            self._note_read(_absolute(filename))
+            return original(filename, *arguments, **keywords)
+
+        for module in (safetensors, safetensors.torch):
+            vars(module)["safe_open"] = safe_open
+
+
+def _last_change(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except (OSError, ValueError):  # most texts are no paths
+        return None
+
+
+def _source_of(path: Path) -> Path:
+    """Python reads a module's cached bytecode in place of its source."""
+    with suppress(ValueError):
+        return Path(importlib.util.source_from_cache(str(path))) if path.suffix == ".pyc" else path
+    return path
+
+
+def _may_decide_a_result(path: Path) -> bool:
+    text = str(path)
+    of_the_system = text.startswith(SYSTEM_FOLDERS) and not text.startswith("/dev/shm/")
+    generated = GENERATED in text or "/torchinductor_" in text
+    return not (of_the_system or generated or is_installed(text) or path.name in CREDENTIALS)
