@@ -121,6 +121,15 @@ def test_seeds_apply_to_a_run_file_and_its_parents(cluster, run_file):
     assert [(spec.seed, spec.parent and spec.parent.seed) for spec in specs] == [(0, None), (5, 0), (1, None), (6, 1)]
 
 
+def test_only_chooses_among_a_tables_cells_and_leaves_a_run_file_beside_it(run_file, capsys):
+    plan = api.plan([run_file, write_grid(model="dense-tiny")], api.Options(only="small"))
+    assert [planned.label for planned in plan.runs] == ["run.toml", "mine: small, seed 0"]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["table", "grid.py", "--only", "small"])
+    printed = capsys.readouterr().out
+    assert "small" in printed and "large" not in printed and "large" in (RESULTS / "tables" / "mine.csv").read_text()
+
+
 def test_a_sweep_is_known_by_name_during_its_first_round(cluster, two_packs):
     def submit_and_leave(grid):
         api.submit(grid, api.Guards())
@@ -177,7 +186,8 @@ def test_a_file_that_ignores_the_scale_is_cut_down_or_refused(cluster):
         ("plan demo --max-gpu-hours 1", "only with --sbatch"),
         ("predict demo --same-model", "only with --measure"),
         ("predict demo --ranks 2", "--ranks does not apply"),
-        ("table demo --only 64", "^2$"),
+        ("plot demo --only 64", "^2$"),
+        ("table demo --only 46", "unknown row"),
     ],
 )
 def test_an_option_that_does_not_apply_is_refused(run_file, command, words):

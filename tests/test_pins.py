@@ -94,6 +94,7 @@ def test_an_edit_to_anything_that_the_model_reads_is_noticed(cluster, tmp_path, 
         cluster.submit(run_file)
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_be_observed_is_refused_until_it_is_declared_or_an_argument(cluster):
     write("hidden/width.bin", 3)
     write_net("native(b'hidden/width.bin')", top=NATIVE)
@@ -129,6 +130,7 @@ def test_what_the_model_writes_does_not_pin_it(cluster):
     assert cluster.submit("run.toml").started == 0
 
 
+@pytest.mark.slow
 def test_a_large_file_is_linked_and_checked_when_the_job_starts(cluster):
     weights = write("big.bin", "3" + " " * frozen.MAX_COPIED_BYTES)
     write_net("open('big.bin').read()")
@@ -151,6 +153,7 @@ def test_a_queued_run_keeps_its_model_and_a_cancelled_one_follows_the_edit(clust
     assert width_of(only_run(RESULTS)) == 5 and len(only_run(RESULTS).source_digests()) == 1
 
 
+@pytest.mark.slow
 def test_waiting_does_not_report_a_model_that_replaced_the_one_asked_for(cluster):
     write_net(3)
     grid = api.plan(write_run(), cluster.options())
@@ -198,6 +201,7 @@ def test_the_cells_of_a_table_are_of_one_source(cluster, large):
     assert states("grid.py", cluster) == states("mine", cluster) == {"small": "finished", "large": "finished"}
 
 
+@pytest.mark.slow
 def test_a_table_may_compare_revisions(cluster):
     write_net(3)
     cluster.train(write_run())
@@ -245,6 +249,7 @@ def test_the_attempt_records_the_packages_that_the_model_imports(cluster):
     assert only_run(RESULTS).last_attempt()["packages"]["cycler"] == metadata.version("cycler")
 
 
+@pytest.mark.slow
 def test_a_paused_run_of_version_0_1_0_resumes_and_notices_edits(cluster):
     net = write_net(3)
     cluster.train(write_run(), stop_after=1)

@@ -76,8 +76,9 @@ class Project:
         options = self.cluster.options()
         (table,) = (scores for scores, _ in api.written_tables("grid.py", options))
         for score in table.cells:
-            assert score.values in ([], score.values and [float(self.fresh()[score.cell.row]["val_loss"])])
-            self.numbers_checked += len(score.values)
+            for value in score.values:
+                assert value == float(self.fresh()[score.cell.row]["val_loss"])
+                self.numbers_checked += 1
         (status,) = self.cluster.status("run.toml")
         if status.state == "finished":
             shown = last_row(options.store.run(status.run).metrics_csv)
@@ -102,7 +103,8 @@ def fresh_results():
     return {}
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_no_sequence_of_commands_shows_another_experiments_number(cluster, two_packs, fresh_results, seed):
     chance, project = random.Random(seed), Project(cluster, two_packs, fresh_results)
     for _ in range(COMMANDS):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from largebatch.errors import UserError, unknown
+from largebatch.errors import UserError
 from largebatch.launch.origins import Origin
 from largebatch.launch.plan import Plan, make_plan
 from largebatch.papers.table import Table
@@ -14,19 +14,23 @@ from largebatch.report.scores import lineage
 from largebatch.runfile import Request
 from largebatch.spec import RunSpec
 from largebatch.store import Run
-from largebatch.targets import Grid, Options, with_ancestors
+from largebatch.targets import Grid, Options, require_cells, with_ancestors
 
 COSTLY_IMAGES = 1_000_000
 COSTLY_DETECTION_IMAGES = 100_000
 
 
 def plan_grids(grids: Sequence[Grid], options: Options, profile: Profile) -> Plan:
+    if not grids:
+        raise UserError("name a table, a run file or a run")
+    if options.only:
+        require_cells([grid.table for grid in grids if not grid.is_run], options.only)
     requests: list[tuple[int, str, Request]] = []
     origins: dict[str, list[Origin]] = {}
     needs_cluster, out_of_reach = [], set()
     for grid in grids:
         table, own_runs = grid.as_asked(options), _own_model_runs(grid, options)
-        for cell_label, cell in table.labelled_cells(options.only or ""):
+        for cell_label, cell in table.labelled_cells("" if grid.is_run else options.only or ""):
             for offset, spec in enumerate(cell.specs()):
                 if not grid.is_run and table.scale == "paper" and not options.cluster and _is_costly(spec):
                     needs_cluster.append(table.name)
@@ -37,13 +41,10 @@ def plan_grids(grids: Sequence[Grid], options: Options, profile: Profile) -> Pla
                 label = f"{table.name}: {label}" if len(grids) > 1 and not grid.is_run else label
                 requests.append((offset, label, _with_peers(grid.request(cell, spec, profile.data), own_runs)))
                 origins[label] = _origins(grid)
-    if not requests and not out_of_reach:
-        rows = dict.fromkeys(cell.row for grid in grids for cell in grid.table.cells)
-        raise UserError(f"--only: {unknown('row', options.only, rows)}" if options.only else "there is no run to plan")
     ordered = [(label, request) for _, label, request in sorted(requests, key=lambda item: item[0])]
     made = make_plan(ordered, profile, options.store, options.wishes, origins)
     made.tables.extend(_with_planned_data(grid.table, made) for grid in grids if not (grid.is_run or grid.stored))
-    if options.wishes.stop_after and all(planned.task.spec.timing for planned in made.runs):
+    if options.wishes.stop_after and made.runs and all(planned.task.spec.timing for planned in made.runs):
         raise UserError("--stop-after pauses training, and these runs are all timings")
     if out_of_reach:
         counts = ", ".join(map(str, sorted(out_of_reach)))

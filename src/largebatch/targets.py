@@ -197,6 +197,12 @@ def require_data_used(specs: Sequence[RunSpec], options: Options) -> None:
             raise UserError(f"--data {name}: none of these runs reads {name!r}. They read: {', '.join(sorted(used))}.")
 
 
+def require_cells(tables: Sequence[Table], only: str) -> None:
+    if not any(list(table.labelled_cells(only)) for table in tables):
+        rows = dict.fromkeys(cell.row for table in tables for cell in table.cells)
+        raise UserError(f"--only: {unknown('row', only, rows)}")
+
+
 def _stored_path(target: str | Path, options: Options) -> Path | None:
     if Path(target).suffix == ".json":
         return Path(target)

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +22,7 @@ from largebatch.launch.plan import Plan
 from largebatch.launch.slurm import NoAnswer
 from largebatch.launch.status import ACTIVE, RunStatus, statuses_as_asked, with_existing_runs
 from largebatch.papers import TABLES
-from largebatch.targets import Target
+from largebatch.targets import Target, require_cells
 
 WATCH_S = 10
 
@@ -128,16 +128,24 @@ def cancel(names: Names, options: Options) -> None:
 
 
 @command(view, site)
-def table(names: Names, options: Options) -> None:
+def table(
+    names: Names,
+    options: Options,
+    only: Annotated[str, Option(metavar="TEXT", help="Print only cells whose row or column holds this.")] = "",
+) -> None:
     """Print tables, and write them as Markdown, CSV and LaTeX."""
-    show_tables(names, options)
+    if only:
+        require_cells([scores.table for scores in api.scores(names, options)], only)
+    show_tables(names, options, only)
 
 
-def show_tables(targets: Sequence[Target], options: Options) -> None:
+def show_tables(targets: Sequence[Target], options: Options, only: str = "") -> None:
+    """The files hold every cell, whichever are printed."""
     from largebatch.report.tables import caption, findings, grid
 
     for scores, paths in api.written_tables(targets, options):
-        values = display.columns(grid(scores))
+        shown = [scores.by_place[cell.place] for _, cell in scores.table.labelled_cells(only)]
+        values = display.columns(grid(replace(scores, cells=shown)))
         print(f"\n{scores.table.title}\n\n{values}\n", *caption(scores), *findings(scores), sep="\n")
         print("Wrote", *map(display.short, paths))
 
