@@ -13,13 +13,13 @@ import sys
 import tempfile
 import time
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from experiments import EXPERIMENTS, device, our_task, sized
-from race import Rules, race_as_ready
+from race import Contender, Rules, race_as_ready
 from rows import NO_GHOST, OUR_VARIANTS, OURS, Row
 from training import machine
 
@@ -32,15 +32,14 @@ from largebatch.trial.run import try_fast_paths
 ROOT = Path(__file__).parents[1]
 # A process for each, since a faulty kernel spoils all that follow it.
 TESTS = {"stock path": "gpu/test_cuda.py", "triton": "test_triton.py", "cuda-graphs": "gpu/test_graphs.py"}
-TESTS_LIMIT_S, LIMIT_S = 300, 570  # from the start
+TESTS_LIMIT_S, RACE_LIMIT_S, LIMIT_S = 270, 400, 570  # from the start
 GRAPHED_PEER = "tuned loop, accumulating, graphed"
 # In the order in which they start: each row's fastest peer and largebatch, then the rest. `make bench` has all.
 ENTRIES = [
     *(("resnet-50", name) for name in (GRAPHED_PEER, OURS)),
     *((row, name) for row in ("alexnet", "cifar-128", "cifar-4096", "resnet-50-32") for name in (GRAPHED_PEER, OURS)),
-    *(("resnet-50", name) for name in ("tuned loop, chunked, compiled", *OUR_VARIANTS, "plain loop", NO_GHOST)),
+    *(("resnet-50", name) for name in ("tuned loop, chunked, compiled", "plain loop", *OUR_VARIANTS, NO_GHOST)),
 ]
-BYTES_PER_CONTENDER = 5 << 30  # of the GPU's memory, on average
 
 
 class Tests:
@@ -68,11 +67,19 @@ class Tests:
                 process.wait()
 
 
+def _has_room(contenders: list[Contender]) -> bool:
+    """The estimates are generous, which leaves enough for the tests."""
+    memory = torch.cuda.get_device_properties(device()).total_memory
+    return len(contenders) <= usable_cores() and sum(contender.gpu_bytes for contender in contenders) <= memory
+
+
 class Check:
     def __init__(self, output: Path, tiny: bool) -> None:
         start, self.tiny = time.monotonic(), tiny
         patience = 4 if tiny else 1  # a simulated GPU is slow
         self.deadline, self.tests = start + patience * LIMIT_S, Tests(start + patience * TESTS_LIMIT_S)
+        self.race_deadline = start + patience * RACE_LIMIT_S
+        self.trial_failed = False
         self.path = output / f"{re.sub(r'[^a-z0-9]+', '-', torch.cuda.get_device_name().lower()).strip('-')}.json"
         self.rows: dict[str, Row] = {}
         self.trial: dict[str, Any] = {"outcome": "not reached"}
@@ -87,10 +94,9 @@ class Check:
             self.rows[name] = Row(sized(EXPERIMENTS[name], self.tiny), photos, folder / name)
         self.write()
         contenders = {(row, name): self.rows[row].contenders()[name] for row, name in ENTRIES}
-        memory = torch.cuda.get_device_properties(device()).total_memory
-        at_once = max(1, min(usable_cores(), memory // BYTES_PER_CONTENDER))
-        rules = Rules(1, 0.1, 0.1, deadline=self.deadline) if self.tiny else Rules(2, 1.0, 3.0, deadline=self.deadline)
-        for (row, name), rates in race_as_ready(contenders, rules, at_once, self._may_time):
+        rules = Rules(1, 0.1, 0.1) if self.tiny else Rules(2, 1.0, 3.0)
+        rules = replace(rules, deadline=self.race_deadline)
+        for (row, name), rates in race_as_ready(contenders, rules, _has_room, self._may_time):
             self.rows[row].add(name, rates)
             print(f"{row}:{self.rows[row].line(name)}", flush=True)
             self.write()
@@ -114,15 +120,16 @@ class Check:
         except Stopped:
             self.trial = {"outcome": "ran out of time"}
         except CandidateFailed as failure:
-            self.trial = {"outcome": f"the stock path {failure}"}
+            self.trial, self.trial_failed = {"outcome": f"the stock path {failure}"}, True
         else:
+            self.trial_failed = any(verdict.outcome not in ("kept", "slower") for verdict in trial.verdicts)
             self.trial = {"outcome": "; ".join(f"{each.outcome}: {each}" for each in trial.verdicts), **asdict(trial)}
 
     def passed(self) -> bool:
         """A row that there was no time for is no failure. One in which largebatch crashed is."""
         ours = [row.images_per_s[OURS] for row in self.rows.values() if OURS in row.images_per_s]
         timed = bool(ours) and all(all(rates.values()) for rates in ours)
-        return timed and set(self.tests.outcomes().values()) == {"passed"}
+        return timed and not self.trial_failed and set(self.tests.outcomes().values()) == {"passed"}
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ class Contender:
     make: Callable[[], Stepper]
     environment: Mapping[str, str] = field(default_factory=dict)
     keeps_freed_memory: bool = False
+    gpu_bytes: int = 0  # that it may take
     loads: bool = True  # False leaves out the rounds from files
 
 
@@ -135,16 +136,19 @@ def race_in_turns(contenders: Mapping[Name, Contender], rules: Rules) -> Iterato
 
 
 def race_as_ready(
-    contenders: Mapping[Name, Contender], rules: Rules, at_once: int, may_time: Callable[[Name], bool] = lambda _: True
+    contenders: Mapping[Name, Contender],
+    rules: Rules,
+    has_room: Callable[[list[Contender]], bool],
+    may_time: Callable[[Name], bool] = lambda _: True,
 ) -> Iterator[tuple[Name, Rates]]:
-    """For a GPU. Compiling takes minutes, so `at_once` contenders warm up side by side.
+    """For a GPU. Compiling takes minutes, so as many contenders warm up side by side as `has_room` allows.
 
     One that is warm, and that `may_time` allows, is timed while all the others are paused.
     """
     waiting, runners = list(contenders), {}
     try:
         while (waiting or runners) and _seconds_left(rules):
-            while waiting and len(runners) < at_once:
+            while waiting and (not runners or has_room([contenders[name] for name in (*runners, waiting[0])])):
                 name = waiting.pop(0)
                 runners[name] = _Runner(contenders[name], rules)
             warm = [name for name, runner in runners.items() if runner.connection.poll() and may_time(name)]
@@ -153,7 +157,8 @@ def race_as_ready(
                 continue
             with closing(runners.pop(warm[0])) as runner:
                 rates = _time_alone(runner, list(runners.values()), rules)
-            yield warm[0], rates
+            if _seconds_left(rules):  # else it was cut short, and has not failed
+                yield warm[0], rates
     finally:
         for runner in runners.values():
             runner.close()

@@ -19,6 +19,7 @@ from largebatch.train.compute import autocast_type
 OURS = "largebatch"  # on a GPU, with every fast path
 OUR_VARIANTS = {f"{OURS}, no space-to-depth": (CUDA_GRAPHS, TRITON), f"{OURS}, stock path": ()}
 NO_GHOST = "no ghost BN, compiled"  # another experiment, which shows what BN over groups costs the peers
+CONTEXT_BYTES = 1 << 30  # that a process takes of a GPU before it computes
 
 
 class Row:
@@ -58,11 +59,17 @@ class Row:
 
     def _ours(self, paths: tuple[FastPath, ...]) -> Contender:
         task = our_task(self.experiment.spec, self.data.pack, self.folder / "run", fast_paths=paths)
-        return Contender(partial(our_trainer, task))
+        return Contender(partial(our_trainer, task), gpu_bytes=self._bytes_for(self.experiment.chunked_pass))
 
     def _peer(self, tuning: Tuning, **changes: int) -> Contender:
         spec = self.experiment.spec.replace(**changes)
-        return Contender(partial(Peer, spec, self.data.for_peers, device(), self.autocast, tuning))
+        gpu_bytes = self._bytes_for(tuning.chunked_pass or spec.group)
+        return Contender(partial(Peer, spec, self.data.for_peers, device(), self.autocast, tuning), gpu_bytes=gpu_bytes)
+
+    def _bytes_for(self, images: int) -> int:
+        spec = self.experiment.spec
+        footprint = spec.network.footprint(spec.transform.image_size)
+        return CONTEXT_BYTES + footprint.bytes_needed(images, (self.autocast or torch.float32).itemsize)
 
     def add(self, name: str, steps_per_s: Rates) -> None:
         batch = self.experiment.spec.batch
@@ -77,7 +84,7 @@ class Row:
             else f"{source} not measured"
             for source, rounds in self.images_per_s[name].items()
         ]
-        return f"  {name:40}{', '.join(cells)}"
+        return f"  {name:40}{', '.join(cells) if any(self.images_per_s[name].values()) else 'failed'}"
 
     def figures(self) -> dict[str, Any]:
         spec, number_type = self.experiment.spec, str(self.autocast or torch.float32).removeprefix("torch.")
@@ -88,5 +95,6 @@ class Row:
                 timed = [rates[source] for name, rates in self.images_per_s.items() if name.startswith(kind)]
                 if ours and any(timed):
                     ratio = statistics.median(ours) / max(map(statistics.median, filter(None, timed)))
-                    lines.append(f"  {source}: {OURS} is {ratio:.2f}x the best {kind} loop timed")
+                    doubt = "" if all(timed) else ", but one failed that might be faster"
+                    lines.append(f"  {source}: {OURS} is {ratio:.2f}x the best {kind} loop timed{doubt}")
         return {"lines": lines, "images_per_s": self.images_per_s}

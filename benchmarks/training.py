@@ -31,7 +31,7 @@ GPU_ROWS = ("resnet-50-32", "alexnet", "cifar-128", "cifar-4096")
 def raced(row: Row, rules: Rules, wanted: Callable[[str], bool]) -> dict[str, Any]:
     entered = {name: contender for name, contender in row.contenders().items() if wanted(name)}
     cpu = device().type == "cpu"
-    for name, rates in race_in_turns(entered, rules) if cpu else race_as_ready(entered, rules, at_once=1):
+    for name, rates in race_in_turns(entered, rules) if cpu else race_as_ready(entered, rules, lambda _: False):
         row.add(name, rates)
     return row.figures()
 

@@ -1,20 +1,24 @@
 """The Triton kernels against the stock layers: on a GPU (`make gpu-check`), or else in Triton's interpreter."""
 
+import copy
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from support import make_spec
-from torch import nn
+from torch import distributed, nn
 
 from largebatch.fast_paths import TRITON
 from largebatch.models import ghost
 from largebatch.models.build import Form, build_model
+from largebatch.models.context import PassContext
 
 triton = pytest.importorskip("triton")
+from largebatch.models.fusion import use_kernels  # noqa: E402
 from largebatch.models.kernels import expansion, norm, pool, tiles  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -162,6 +166,35 @@ def test_a_network_is_the_same_through_the_kernels(model, side, arguments, compi
     images = random_images((6, 3, side, side), torch.float64)
     ours = one_pass(spec, images.to(DEVICE), (TRITON,), compiled)
     torch.testing.assert_close(ours, one_pass(spec, images, ()), atol=1e-8, rtol=1e-8, check_device=False)
+
+
+@runs_kernels
+def test_bottlenecks_are_the_same_when_ddp_cuts_the_compiled_graph_between_twins(monkeypatch):
+    from torchvision.models.resnet import Bottleneck
+
+    if not INTERPRETED:
+        pytest.skip("on a GPU an expansion takes only 16 bits, which would hide a fine fault")
+    for name, value in {"TYPES": (torch.float64,), "MIN_VALUES": 0, "MIN_ROWS_PER_CHANNEL": 0}.items():
+        monkeypatch.setattr(expansion, name, value)
+    projection = nn.Sequential(nn.Conv2d(16, 64, 1, 2, bias=False), nn.BatchNorm2d(64))
+    stem = [nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16), nn.MaxPool2d(3, 2, 1), nn.ReLU()]
+    stock = nn.Sequential(*stem, Bottleneck(16, 16, 2, projection), Bottleneck(64, 16), nn.Flatten(), nn.Linear(256, 5))
+    ours, images = copy.deepcopy(stock.double()), random_images((4, 3, 10, 10), torch.float64)
+    for network in (stock, ours):
+        ghost.use_ghost_norm(network, PassContext(2, keys=torch.arange(4)))
+    use_kernels(ours, across_layers=True)
+    ours.compile(dynamic=False, backend="aot_eager")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with mock.patch.object(distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1):
+            parallel = nn.parallel.DistributedDataParallel(ours, bucket_cap_mb=0.02)
+            for network in (stock, parallel):
+                network(images).logsumexp(1).sum().backward()
+    finally:
+        distributed.destroy_process_group()
+    gradients = [[weight.grad for weight in network.parameters()] for network in (ours, stock)]
+    torch.testing.assert_close(*gradients, atol=1e-10, rtol=0)
 
 
 @pytest.mark.slow

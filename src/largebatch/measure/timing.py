@@ -99,9 +99,10 @@ class Timed(Trainer):
                 before = found.get(module, (0, 0))[1]
                 found[module] = sum(each.nbytes for each in own), before + uses * own[0].numel()
 
+        needs_gradients = bool(self.spec.adversarial)  # without them it takes little memory
         fused = TRITON in self.compute.fast_paths  # then only evaluation calls every layer
         self.network.train(not fused)
-        with nn.modules.module.register_module_forward_hook(record):
+        with nn.modules.module.register_module_forward_hook(record), torch.set_grad_enabled(needs_gradients):
             self.objective.forward(*self._next_batch())
         self.network.train()
         return list(found.values())

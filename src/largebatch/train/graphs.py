@@ -22,7 +22,7 @@ class _Recording:
 
 
 class GraphedPasses:
-    """The first pass of each size runs as usual, and so compiles and chooses kernels. Later ones replay a recording.
+    """The first step runs as usual, and so compiles and chooses kernels. Later passes replay a recording.
 
     Passes of one size must do the same work, but for a step's first, which is recorded apart.
     """
@@ -32,6 +32,7 @@ class GraphedPasses:
         self._gradients = FlatBuffer(self._weights)
         self._stream = torch.cuda.Stream()  # the default one cannot be recorded
         self._pool = torch.cuda.graph_pool_handle()  # the recordings never run at once, and share their memory
+        self._warm = False
         self._inputs: dict[int, Tensors] = {}  # by the size of the pass
         self._recordings: dict[tuple[int, bool], _Recording] = {}
 
@@ -40,9 +41,10 @@ class GraphedPasses:
         size = len(inputs[0])
         if size not in self._inputs:
             self._inputs[size] = copy.deepcopy(inputs)  # which keeps the strides that compiled code is made for
-            return self._warm_up(work, self._inputs[size], first)
         for recorded, given in zip(self._inputs[size], inputs, strict=True):
             recorded.copy_(given)
+        if not self._warm:  # a recording keeps its memory, beside which a usual pass might not fit
+            return self._warm_up(work, self._inputs[size], first)
         if (size, first) not in self._recordings:
             self._recordings[size, first] = self._record(work, self._inputs[size], first)
         recording = self._recordings[size, first]
@@ -51,6 +53,7 @@ class GraphedPasses:
 
     def hand_over(self, all_reduce: Callable[[Tensor], object], ranks: int) -> None:
         """After a step's last pass: give the weights the mean of the ranks' gradients."""
+        self._warm = True
         flat = self._gradients.blocks.view(-1)
         all_reduce(flat)
         if ranks > 1:

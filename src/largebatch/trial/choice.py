@@ -1,7 +1,7 @@
 """Which fast paths a run takes. Rank 0 decides, from the site's setting, a stored trial or a new one."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -65,11 +65,19 @@ class _Link:
 
     def __init__(self, world: World, pulse: Pulse) -> None:
         self.world, self.pulse = world, pulse
+        self._all_stop = False
 
     def tick(self) -> None:
         self._exchange(None)
 
-    def announce(self, choice: Choice) -> Choice:
+    def announce(self, choose: Callable[[], Choice]) -> Choice:
+        try:
+            choice = choose()
+        except Stopped:
+            if not self._all_stop:  # the signal reached only a candidate's process
+                self.pulse.request_stop()
+                self.tick()
+            raise
         self._exchange(choice)
         return choice
 
@@ -85,6 +93,7 @@ class _Link:
         reports = self.world.gather((choice, self.pulse.stop_requested))
         leaders_choice = reports[0][0]
         if leaders_choice is None and any(stop for _, stop in reports):
+            self._all_stop = True
             raise Stopped
         return leaders_choice
 
@@ -98,7 +107,7 @@ def _choose(task: Task, world: World, link: _Link, gpu: SharedGpu | None) -> tup
     else:
         subject = Subject.of(task, world)
         chooser = _Chooser(subject, ranks_are_alike(world), link.tick, gpu)
-        choice = link.announce(chooser.choose()) if world.leader else link.wait_for_choice()
+        choice = link.announce(chooser.choose) if world.leader else link.wait_for_choice()
         if choice.paths:  # the verdicts hold for this pass, whatever memory is free by now
             placement = replace(placement, micro_batch=subject.compute.micro_batch, compile=subject.compute.compile)
     return replace(task, placement=replace(placement, fast_paths=choice.paths)), choice

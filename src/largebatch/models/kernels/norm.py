@@ -87,7 +87,8 @@ def _backward_results(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     keeps_joined = second_upstream is not None or masks.numel() or window
     joined = torch.empty_like(upstream) if keeps_joined else upstream.new_empty(0)
-    return torch.empty_like(inputs), joined, moments.new_empty(inputs.shape[-1]), moments.new_empty(inputs.shape[-1])
+    parameters = 0 if weight is None and bias is None else inputs.shape[-1]
+    return torch.empty_like(inputs), joined, moments.new_empty(parameters), moments.new_empty(parameters)
 
 
 @torch.library.custom_op("largebatch::ghost_norm_backward", mutates_args=())
@@ -99,7 +100,8 @@ def _backward(
     results = _backward_results(
         upstream, second_upstream, inputs, weight, bias, moments, masks, picked, places, relu, window
     )
-    of_inputs, joined, of_weight, of_bias = results
+    of_inputs, joined = results[:2]
+    of_weight, of_bias = map(given, results[2:])
     groups = len(moments)
 
     tiling = Tiling(upstream, tiles.SUMMING)

@@ -138,10 +138,11 @@ def load_trend(totals, inverse, group, rows, lanes, channels):
 @triton.jit
 def store_parameter_gradients(totals, of_bias, of_weight, groups, lanes, channels, WIDTH: tl.constexpr):
     """The first programs of the last kernel do this on the side, which saves a launch."""
-    if tl.program_id(0) < tl.cdiv(channels, WIDTH):
-        bias_total, weight_total = add_up(totals, 0, groups, lanes, channels, 8, WIDTH)
-        tl.store(of_bias + lanes, bias_total, lanes < channels)
-        tl.store(of_weight + lanes, weight_total, lanes < channels)
+    if of_bias is not None:  # noqa: SIM102 (decided as the kernel is compiled)
+        if tl.program_id(0) < tl.cdiv(channels, WIDTH):
+            bias_total, weight_total = add_up(totals, 0, groups, lanes, channels, 8, WIDTH)
+            tl.store(of_bias + lanes, bias_total, lanes < channels)
+            tl.store(of_weight + lanes, weight_total, lanes < channels)
 
 
 @triton.jit(do_not_specialize=["groups", "rows", "parts", "turns"])

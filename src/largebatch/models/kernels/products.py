@@ -29,7 +29,7 @@ class Blocking:
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# The fastest of those that were timed on Hopper, and that fit Ampere's registers and shared memory.
+# These fit Ampere's registers and shared memory.
 OVER_ROWS = Blocking(height=64, width=64, depth=128, warps=4, stages=3, programs=264)
 OVER_JOINED_ROWS = Blocking(height=32, width=64, depth=128, warps=4, stages=4, programs=264)
 OVER_CHANNELS = Blocking(height=64, width=128, depth=64, warps=4, stages=3)
@@ -79,7 +79,7 @@ def _add_product(total, left, right, row, real_row, lanes, depth, channels, DEPT
 @triton.jit
 def _store_mask_by_product(masks, values, row, real_row, first, channels, WIDTH: tl.constexpr):
     """As `store_mask`. A product leaves neighbouring values in different threads, and another gathers them fastest."""
-    BYTES: tl.constexpr = max(16, WIDTH // 8)  # tensor cores take no fewer
+    BYTES: tl.constexpr = WIDTH // 8 if WIDTH > 128 else 16  # tensor cores take no fewer
     lane, byte = tl.arange(0, WIDTH)[:, None], tl.arange(0, BYTES)[None, :]
     place_values = tl.where(lane // 8 == byte, 1 << lane % 8, 0).to(tl.float16)
     packed = tl.dot((values > 0).to(tl.float16), place_values)

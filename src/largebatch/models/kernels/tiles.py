@@ -16,7 +16,7 @@ class TileShape:
     min_programs: int  # before a program takes a second tile
 
 
-# The fastest of those that were timed on Hopper. A program that leaves a sum takes many tiles, so that few are left.
+# A program that leaves a sum takes many tiles, so that few are left.
 SUMMING = TileShape(values=2048, warps=4, max_width=64, max_turns=32, min_programs=512)
 MAPPING = TileShape(values=2048, warps=4, max_width=64, max_turns=2, min_programs=512)
 POOLING = TileShape(values=1024, warps=4, max_width=64, max_turns=2, min_programs=512)
