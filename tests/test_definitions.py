@@ -117,7 +117,11 @@ def test_run_files_and_ids_make_one_table_with_each_rows_own_data(two_packs):
     assert values(files, seeds=2) == [[10, 11], [50]]
     with pytest.raises(UserError, match="start of several"):
         values(ids[0][:6])
-    curves = next(path for path in api.plot(files, api.Options()) if path.name.endswith("-curves.csv"))
-    assert "b/run.toml,validation,2,50," in curves.read_text()
+    curves = next(
+        path
+        for path in api.plot([file.resolve() for file in files], api.Options())
+        if path.name.endswith("-curves.csv")
+    )
+    assert ",b/run.toml,validation,2,50," in curves.read_text()
     assert api.table(files[:1], api.Options()) != api.table(files[1:], api.Options())
     assert not DEFINITION.parent.exists()

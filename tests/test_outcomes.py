@@ -48,6 +48,14 @@ def test_the_full_run_follows_a_queued_trial_and_a_trial_never_a_full_run(cluste
     assert only_run(RESULTS).result()["steps"] == 4
 
 
+def test_a_queued_child_is_queued_again_behind_its_parents_new_job(cluster, run_file):
+    child = write_run("child.toml", model="dense-tiny", parent="run.toml")
+    cluster.submit(child)
+    cancel(cluster, run_file)
+    assert cluster.submit(child).job_ids == ["3", "4"] and cluster.jobs[-1].after == ["3", "2"]
+    assert cluster.submit(child).job_ids == []
+
+
 def test_a_run_that_paused_short_of_what_was_asked_is_a_failure(cluster, run_file):
     cluster.train(run_file, stop_after=1)
     paused = cluster.status(run_file)

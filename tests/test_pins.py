@@ -211,6 +211,36 @@ def test_a_table_may_compare_revisions(cluster):
     assert set(states("grid.py", cluster).values()) == {run.state for run in cluster.status("grid.py")} == {"finished"}
 
 
+@pytest.mark.slow
+def test_a_child_is_of_another_model_if_its_parent_is(cluster):
+    write_net(3)
+    write_run(model_args={"start": str(write("start.txt", 1))})
+    cluster.train(write_run("child.toml", parent="run.toml"))
+    write("start.txt", 2)
+    assert [run.state for run in cluster.status("child.toml")] == ["other-model"] * 2
+    assert states("child.toml", cluster) == {"child.toml": "of another model source"}
+
+
+@pytest.mark.slow
+def test_same_model_lets_a_queued_job_read_the_file_that_changed(cluster, tmp_path):
+    write_net(f"open('{write(tmp_path / 'width.txt', 3)}').read()")
+    cluster.submit(write_run())
+    write("width.txt", "3 ")
+    assert cluster.submit("run.toml", same_model=True).started == 0
+    cluster.drain()
+    assert width_of(only_run(RESULTS)) == 3
+
+
+@pytest.mark.slow
+def test_a_run_from_another_results_folder_is_not_taken_for_its_namesake(cluster):
+    for results, width in (("theirs", 3), ("results", 5)):
+        write_net(width)
+        cluster.train(write_run(), results=results)
+    theirs = only_run(Path("theirs"))
+    assert cluster.status(theirs.path)[0].state == "other-model"
+    assert states(theirs.path, cluster) == {theirs.id: "of another model source"}
+
+
 def test_a_pack_that_is_swapped_is_not_trained_on(cluster, two_packs):
     shutil.copytree(two_packs[0], "pack")
     cluster.submit(write_run(model="dense-tiny", data="pack"))

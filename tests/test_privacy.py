@@ -62,6 +62,15 @@ def test_git_leaves_a_run_whose_arguments_name_an_account(cluster):
     assert list(measure([Store(RESULTS)])["model_args"]) == ['{"cache": "/home/.../cache"}']
 
 
+def test_a_models_record_names_no_home_folder(cluster):
+    write("home/alice/width.txt", 3)
+    write_net("open('home/alice/width.txt').read()")
+    cluster.submit(write_run())
+    assert "alice" not in (only_run(RESULTS).path / "model.json").read_text()
+    write("home/alice/width.txt", 5)
+    assert cluster.status("run.toml")[0].state == "other-model"
+
+
 def test_only_its_owner_reads_a_profiles_environment(cluster):
     write(cluster.profile, cluster.profile.read_text() + '[environment]\nTOKEN = "hunter2"\n')
     cluster.train(write_run(model="dense-tiny"))

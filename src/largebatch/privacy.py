@@ -9,6 +9,7 @@ import socket
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from largebatch.files import write_text
@@ -50,6 +51,7 @@ def ignore(path: Path) -> None:
         write_text(rules, "\n".join([*lines, f"/{path.name}", ""]))
 
 
+@cache
 def _private_name() -> re.Pattern[str]:
     """Matches a home folder, and this account's or host's name as a part of a path."""
     names = [socket.gethostname()]
@@ -58,9 +60,14 @@ def _private_name() -> re.Pattern[str]:
     return re.compile(rf"(?:(?<=/home/)|(?<=/Users/))[^/\"]+|(?<=[/~])(?:{'|'.join(map(re.escape, names))})(?=[/\"])")
 
 
+def names_account(text: str) -> bool:
+    """Whether a path in the text names an account or this host."""
+    return bool(_private_name().search(text))
+
+
 def private_arguments(spec: RunSpec) -> bool:
     """A model's arguments are part of a run's id, so a path among them cannot be left out of its records."""
-    return bool(_private_name().search(json.dumps(spec.model_args))) or any(map(private_arguments, spec.parents))
+    return names_account(json.dumps(spec.model_args)) or any(map(private_arguments, spec.parents))
 
 
 def without_names(text: str) -> str:

@@ -1,6 +1,7 @@
 """What a command's names stand for: tables, and the requests for their runs."""
 
 import itertools
+import os
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -91,7 +92,12 @@ class Grid:
             return self.located[cell.place].for_spec(spec)
         request = request_for(spec, packs, self.folders or (Path.cwd(),))
         stored_data = None if request.pack else self.table.fingerprints.get(lineage(spec))
-        return replace(request, pinned_data=cell.fingerprint or stored_data, as_recorded=not self.folders)
+        request = replace(request, pinned_data=cell.fingerprint or stored_data)
+        return request if self.folders else _as_recorded(request)
+
+
+def _as_recorded(request: Request) -> Request:
+    return replace(request, as_recorded=True, parents=tuple(map(_as_recorded, request.parents)))
 
 
 def as_list(targets: Sequence[Target] | Target) -> list[Target]:
@@ -100,16 +106,21 @@ def as_list(targets: Sequence[Target] | Target) -> list[Target]:
 
 def grids(targets: Sequence[Target], options: Options, packs: Mapping[str, Path]) -> list[Grid]:
     found = []
-    file_names = [Path(target).name for target in targets if not isinstance(target, Table)]
+    paths = [Path(target) for target in targets if not isinstance(target, Table)]
     for target in targets:
         if isinstance(target, Table) or not is_run(target, options):
             made = _table_grids(target, options, packs)
         else:
-            label = Path(target).name if file_names.count(Path(target).name) == 1 else str(target)
-            made = [_run_grid(Path(target), label, options, packs)]
+            made = [_run_grid(Path(target), _label(Path(target), paths), options, packs)]
         found += [replace(grid, origin=origin_of(target, options)) for grid in made]
     _require_options_apply(found, options)
     return found
+
+
+def _label(path: Path, all_paths: Sequence[Path]) -> str:
+    """Its name, and as many folders as tell it from the others of that name."""
+    folders = [other.resolve().parent for other in all_paths if other.name == path.name]
+    return os.path.relpath(path.resolve().parent / path.name, os.path.commonpath(folders))
 
 
 def _require_options_apply(found: Sequence[Grid], options: Options) -> None:
@@ -141,9 +152,13 @@ def _run_grid(target: Path, label: str, options: Options, packs: Mapping[str, Pa
     request, run = run_request(target, options, packs), options.store.named_run(target)
     if run:
         cell = run_table.cell_of(run.id, request.spec, run.id.partition("-")[2])
+        # A run from another results folder stands for its own model, which this folder's namesake may not have.
+        request = replace(request, as_recorded=run.path == options.store.run(run.id).path.resolve())
     else:
         cell = run_table.cell_of(label, request.spec, request.fingerprint)
-    return Grid(run_table.table_of([cell]), () if run else request.module_folders, {cell.place: request})
+    return Grid(
+        run_table.table_of([cell]), () if request.as_recorded else request.module_folders, {cell.place: request}
+    )
 
 
 def _table_grids(target: Target, options: Options, packs: Mapping[str, Path]) -> list[Grid]:
@@ -253,12 +268,13 @@ def origin_of(target: Target, options: Options) -> Origin:
 def with_other_models(grid: Grid, options: Options) -> Grid:
     """Mark, in each cell, the versions of the user's model that are not the one in the grid's folders."""
     store = options.store
-    latest = latest_revisions(cell.spec for cell in grid.table.cells)
+    latest = latest_revisions(spec for cell in grid.table.cells for spec in with_ancestors(cell.spec))
     cells = []
     for cell, asked in zip(grid.table.cells, grid.as_asked(options).cells, strict=True):
-        if grid.folders and cell.spec.own_model and cell.spec.revision == latest[cell.spec.model]:
-            specs = [each for spec in (*cell.specs(), *asked.specs()) for each in (spec, spec.trained)]
-            runs = {run for spec in specs for run in store.find(spec.hash)}
+        if grid.folders and any(spec.own_model for spec in with_ancestors(cell.spec)):
+            specs = [each for spec in (*cell.specs(), *asked.specs()) for each in with_ancestors(spec)]
+            current = [spec for spec in specs if spec.revision == latest[spec.model]]
+            runs = {run for spec in current for run in store.find(spec.hash)}
             digests = {each for run in runs if edited_files(run, grid.folders) for each in run.source_digests()}
             cell = replace(cell, other_models=tuple(sorted(digests)))
         cells.append(cell)

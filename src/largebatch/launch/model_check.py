@@ -19,6 +19,7 @@ from largebatch.models.check import check
 from largebatch.pins.frozen import FrozenCopy, copy_files, mirrored
 from largebatch.pins.observe import Observer, is_installed
 from largebatch.pins.record import file_digest, look_up, model_digest, search_path
+from largebatch.privacy import names_account
 from largebatch.store import digest
 from largebatch.task import Task
 
@@ -76,12 +77,13 @@ def _freeze(task: Task, trial: Trial, root: Path) -> FrozenCopy:
 
 
 def _name_of(path: Path, task: Task, follows_the_model: bool) -> str | None:
-    """The name by which `look_up` finds the file. None for one that only its absolute path leads to."""
+    """The name by which `look_up` finds the file. None if there is none that may be published."""
     names = [str(path.relative_to(each)) for each in search_path(task.module_folders) if path.is_relative_to(each)]
     if follows_the_model:
         names += [os.path.relpath(path, folder) for folder in task.module_folders]
     for name in names:
-        if (found := look_up(name, task.module_folders)) and found.samefile(path):
+        found = look_up(name, task.module_folders)
+        if found and found.samefile(path) and not names_account(f"/{name}"):
             return name
     return None
 

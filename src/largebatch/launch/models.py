@@ -8,6 +8,7 @@ from largebatch.errors import UserError
 from largebatch.launch import own_model
 from largebatch.launch.own_model import CheckedModel, Source
 from largebatch.launch.plan import Plan, PlannedRun
+from largebatch.pins.frozen import FrozenCopy
 from largebatch.pins.record import latest_revisions
 from largebatch.placement import GIB, check_group_fits
 from largebatch.store import AGAIN, Run, Store
@@ -71,7 +72,9 @@ class Models:
                 own_model.accept_source(run, source)
             elif run.id in starting:
                 own_model.pin_source(run, source)
-            if run.id in starting:
+            # A copy whose linked files have changed, to a version that is now accepted, would be refused.
+            outdated = run.frozen_model.exists() and FrozenCopy.of_run(run).changed_files() and not run.has_writer()
+            if run.id in starting or (outdated and source.digest in run.source_digests()):
                 source.copy.install(run)
         for run, source in self._pairs():
             if own_model.differences(run, source) and (run.id in starting or is_bound(run, queued)):

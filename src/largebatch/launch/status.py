@@ -84,15 +84,15 @@ def statuses_as_asked(plan: Plan) -> list[RunStatus]:
     """As `statuses`, but a run of another version of the user's model than the one asked for shows no result."""
     latest = latest_revisions(planned.task.spec for planned in plan.runs)
     found = []
+    edited: dict[Run, list[str]] = {}
     for planned, status in zip(plan.runs, statuses(plan), strict=True):
         spec, run = planned.task.spec, planned.task.run
-        follows_files = spec.own_model and not planned.as_recorded and spec.revision == latest[spec.model]
-        if follows_files and (status.step or status.state in (*ACTIVE, "finished", "diverged")):
-            edited = [
-                name for task in (planned.task, *planned.twins) for name in edited_files(run, task.module_folders)
-            ]
-            status = of_other_model(status, edited) if edited else status
-        found.append(status)
+        if status.step or status.state in (*ACTIVE, "finished", "diverged"):
+            edited[run] = [name for parent in planned.task.parents for name in edited.get(parent, ())]
+            if spec.own_model and not planned.as_recorded and spec.revision == latest[spec.model]:
+                for task in (planned.task, *planned.twins):
+                    edited[run] += edited_files(run, task.module_folders)
+        found.append(of_other_model(status, list(dict.fromkeys(edited[run]))) if edited.get(run) else status)
     return found
 
 

@@ -22,6 +22,7 @@ from largebatch.launch.slurm import Job
 from largebatch.locks import locked
 from largebatch.profile import Profile
 from largebatch.report import definitions
+from largebatch.store import Run
 from largebatch.task import Task
 
 if TYPE_CHECKING:
@@ -144,13 +145,16 @@ def _refuse_longer_jobs(plan: Plan, jobs: Mapping[str, list[Job]]) -> None:
 
 def _missing(plan: Plan, jobs: Mapping[str, list[Job]]) -> list[PlannedRun]:
     """The runs that neither are, nor will by a job in the queue come, as far as was asked."""
-    return [
-        run
-        for run in plan.runs
-        if not run.task.settled
-        if all(_last_step(job) < _last_step(run.task) for job in jobs.get(run.task.run.id, ()))
-        if not run.task.stop_after or all(parent.result() for parent in run.task.parents)  # else a parent will pause
-    ]
+    missing: dict[Run, PlannedRun] = {}
+    for planned in plan.runs:
+        task = planned.task
+        parent_will_pause = task.stop_after and not all(parent.result() for parent in task.parents)
+        has_job = any(_last_step(job) >= _last_step(task) for job in jobs.get(task.run.id, ()))
+        # Its job would start, and fail, before the parent's new job has ended.
+        job_is_too_early = any(parent in missing for parent in task.parents)
+        if not (task.settled or parent_will_pause) and (job_is_too_early or not has_job):
+            missing[task.run] = planned
+    return list(missing.values())
 
 
 def scripts(plan: Plan) -> list[tuple[Batch, "Script"]]:

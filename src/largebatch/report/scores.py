@@ -78,6 +78,7 @@ class Seed(NamedTuple):
     spec: RunSpec
     run: Logs | None
     trained: Logs | None  # the same run, or the one that it measures
+    pinned: list[Logs]  # those of these and of their ancestors that are of the user's own model
 
 
 class Scorer:
@@ -158,15 +159,24 @@ class Scorer:
             runs = (run for run in self._find(spec, cell) if run.data == data)
             return next((run for run in runs if not spec.timing or run in timings.runs), None)
 
-        return [Seed(spec, run_of(spec), run_of(spec.trained)) for spec in cell.specs()]
+        seeds = []
+        for spec in cell.specs():
+            run, trained = run_of(spec), run_of(spec.trained)
+            start = run or trained
+            seeds.append(Seed(spec, run, trained, [each for each in self._line(start) if each.pin] if start else []))
+        return seeds
+
+    def _line(self, run: Logs) -> list[Logs]:
+        """The run and its ancestors."""
+        return [run, *(each for parent in self._parents(run) for each in self._line(parent))]
 
     def _score(
         self, table: Table, cell: Cell, data: DataRecord | None, seeds: list[Seed], other_source: set[Logs]
     ) -> Score:
         comparable = table.scale == "paper" and (data is None or _is_full(cell.spec.data, data))
         score = Score(cell, cell.published if comparable else None)
-        for spec, run, trained in seeds:
-            if run in other_source or trained in other_source:
+        for spec, run, trained, pinned in seeds:
+            if other_source.intersection(pinned):
                 score.states.append(OTHER_SOURCE)
                 continue
             score.runs += [run] if run else []
@@ -201,7 +211,7 @@ def _other_sources(
     table's other runs. Runs that were named one by one need agree only within their row."""
     unwanted, wanted = {}, {}
     for cell in table.cells:
-        runs = [run for seed in seeds[cell.place] for run in (seed.run, seed.trained) if run and run.pin]
+        runs = [run for seed in seeds[cell.place] for run in seed.pinned]
         unwanted[cell.place] = {run for run in runs if run.pin and set(run.pin.digests) <= set(cell.other_models)}
         wanted[cell.place] = [run for run in runs if run not in unwanted[cell.place]]
     minority = of_another_source(run for runs in wanted.values() for run in runs)
