@@ -68,7 +68,9 @@ def test_empty_folders_beside_the_official_archives(tmp_path):
 
 
 def test_a_zip_whose_utf8_names_are_not_flagged(tmp_path):
-    archive = zipped({f"{split}/{name}/a.jpg": jpeg(0) for split in ("train", "val") for name in ("zoo", "XXcole")})
+    archive = zipped(
+        {f"{split}/{name}/a.jpg": jpeg(len(split)) for split in ("train", "val") for name in ("zoo", "XXcole")}
+    )
     archive = archive.replace(b"XXcole", "école".encode())
     assert not any(member.flag_bits & 0x800 for member in zipfile.ZipFile(io.BytesIO(archive)).infolist())
     assert prepare(write(tmp_path, {"a.zip": archive}) / "a.zip", tmp_path / "pack").classes == ["zoo", "école"]
@@ -78,7 +80,7 @@ def test_a_zip_whose_utf8_names_are_not_flagged(tmp_path):
     ("files", "lists", "cause"),
     [
         (class_folders() | {"train/imagenet_train.tar": tar(by_class(TRAIN))}, {}, "imagenet_train.tar would become"),
-        (FLAT, {"classes": CLASSES, "labels": ["label", *(synset for _, synset, _ in VAL)]}, "'label' is no synset"),
+        (FLAT, {"classes": CLASSES, "labels": ["Ours", *(synset for _, synset, _ in VAL)]}, "'Ours' is no synset"),
         (
             FLAT,
             {
@@ -90,9 +92,9 @@ def test_a_zip_whose_utf8_names_are_not_flagged(tmp_path):
         (
             FLAT,
             {"labels": [f"{row},{name},{synset}" for row, (name, synset, _) in enumerate(VAL)]},
-            "it begins with the image '0'",
+            "several cells that could be the class",
         ),
-        (below("train/data", by_class(TRAIN)) | below("val/data", by_class(VAL)), {}, "only one class, 'data'"),
+        (below("train/data", by_class(TRAIN)) | below("val/data", by_class(VAL)), {}, "'data' would merge"),
         ({"train.parquet": shard(ROWS), "train_val.parquet": shard(ROWS)}, {}, "training or validation"),
         ({name: shard(ROWS) for name in ("train/0000.parquet", "train/0002.parquet", "val/0000.parquet")}, {}, "a gap"),
         (class_folders(), {"skip": [f"source/train/{each[1]}/{each[0]}" for each in TRAIN[::4]]}, "no training images"),

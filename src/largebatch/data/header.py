@@ -72,6 +72,11 @@ def data_paths(pack: Path) -> list[Path]:
     return [*of_splits, mean_image_path(pack)]
 
 
+def require_training_images(pack: Path) -> None:
+    if not read_header(pack).counts["train"]:
+        raise UserError(f"{pack} holds only validation images, for `evaluate`. This needs a pack with training images.")
+
+
 def read_header(pack: Path) -> Header:
     path = header_path(pack)
     if not path.is_file():
@@ -90,6 +95,6 @@ def read_header(pack: Path) -> Header:
     for file, size in sizes.items():
         if not file.exists() or file.stat().st_size != size:
             raise UserError(f"{file} should hold {size:,} bytes. Copy or prepare the pack again.")
-    if not (header.objects or mean_image_path(pack).exists()):
+    if header.counts["train"] and not (header.objects or mean_image_path(pack).exists()):
         raise UserError(f"{mean_image_path(pack)} is missing. Copy or prepare the pack again.")
     return header

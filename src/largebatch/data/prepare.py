@@ -19,6 +19,7 @@ from largebatch.data import images
 from largebatch.data.decoded import canvas_bytes, decoded_path
 from largebatch.data.header import SPLITS, Header, data_paths, header_path, index_bytes, read_header
 from largebatch.data.objects import Annotations
+from largebatch.data.overlap import Overlap
 from largebatch.data.pack import Split, from_pixels, source_names
 from largebatch.data.sources import read_source
 from largebatch.data.sources.download import download_folder
@@ -153,7 +154,8 @@ def _fill(
         remaining = ((job, trail) for _, job, trail in itertools.islice(all_jobs(), survey.kept, None))
         entries = _entries(remaining, lambda done: observer.progress(stage, survey.kept + done, survey.images))
         splits = {"train": itertools.islice(entries, survey.training_images - journal.counts["train"]), "val": entries}
-        return write_pack(pack, classes, splits, decoded, None, journal, original, features, annotations)
+        overlap = Overlap(observer.note)
+        return write_pack(pack, classes, splits, decoded, None, journal, original, features, annotations, overlap)
 
 
 def _survey(jobs: Iterable[tuple[str, _Job, str]], journal: Journal) -> _Survey:

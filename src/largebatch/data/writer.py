@@ -18,6 +18,7 @@ from PIL import Image
 from largebatch.data import images
 from largebatch.data.header import SPLITS, Header, ObjectFiles, index_path, mean_image_path, read_header, split_path
 from largebatch.data.objects import Annotations, write_objects
+from largebatch.data.overlap import Overlap
 from largebatch.errors import UserError
 from largebatch.files import atomic_write
 from largebatch.spec import CAFFE_CANVAS
@@ -121,6 +122,7 @@ def write_pack(
     original: Path | None = None,
     features: bool = False,
     annotations: Annotations | None = None,
+    overlap: Overlap | None = None,
 ) -> Header:
     """`compression` trades memory mapping for size, and suits only packs that fit in memory.
 
@@ -136,14 +138,18 @@ def write_pack(
             for label, stored in () if original else _rows(batch):
                 digest.update(f"{split} {label} {len(stored)} ".encode())
                 digest.update(stored)
+                if overlap:
+                    overlap.add(split, stored)
         if not compression:
             _write_index(pack, split, journal.counts[split])
+    if overlap:
+        overlap.check()
     objects = None
     if annotations:
         digest.update(annotations.digest.encode())
         sizes = {split: write_objects(pack, split, annotations.tables[split]) for split in SPLITS}
         objects = ObjectFiles(sizes, annotations.category_ids, annotations.masks)
-    else:
+    elif journal.counts["train"]:
         with atomic_write(mean_image_path(pack)) as file:
             np.save(file, np.load(mean_image_path(original)) if original else journal.mean_image())
     header = Header(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from largebatch.catalogue import NETWORKS
 from largebatch.data.decoded import best_pack, require_fit
-from largebatch.data.header import read_header
+from largebatch.data.header import read_header, require_training_images
 from largebatch.data.loader import Canvases, Loader, evaluation_orders
 from largebatch.data.pack import Split, source_names
 from largebatch.errors import UserError
@@ -164,6 +164,10 @@ def evaluate(
     subject: Subject, split_name: str = "val", progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Score:
     """On the first GPU if there is one, in the run's precision. `progress` gets images done and in all."""
+    if split_name == "train":
+        require_training_images(subject.pack)
+    if subject.spec.transform.mean is None:  # the mean image is the training split's
+        require_training_images(subject.training_pack or subject.pack)
     group = min(subject.spec.group, GROUP)  # training's groups may be too large for this device
     spec = subject.spec.replace(batch=group * GROUP, ghost_batch=group, dense_batch=None)
     split = Split(best_pack(subject.pack, spec.transform), split_name, subject.limit(split_name))

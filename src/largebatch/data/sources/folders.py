@@ -1,9 +1,12 @@
 """Images in a folder or archive for each class. That covers ImageNet's official archives and Kaggle's layout."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
 
+from largebatch.data.sources.class_checks import check_not_nested, check_not_shards, check_sidecars
 from largebatch.data.sources.known import SYNSET
 from largebatch.data.sources.labels import Labels, find_labels, read_labels
 from largebatch.data.sources.search import Trail, search
@@ -16,6 +19,7 @@ from largebatch.data.sources.tree import (
     base_name,
     file_at,
     is_archive,
+    is_meant_as_image,
     node_at,
     text_lines,
 )
@@ -42,6 +46,10 @@ def read(trail: Trail, hints: Hints, observer: Observer) -> Source:
     present = _training_folders(_find_train(trail[0], hints), wanted)
     train = _list_images({name: present[name] for name in wanted or present}, "listing train", observer)
     synsets = _synsets_of_numbers(train, labels, hints)
+    if not hints.as_is:
+        check_not_nested(train)
+        if not (synsets or wanted):
+            check_not_shards(present)
     val = _validation_images(val_folder, train.keys(), synsets, labels, observer)
     train = _renamed(train, synsets)
     strangers = val.keys() - train.keys()
@@ -54,12 +62,34 @@ def read(trail: Trail, hints: Hints, observer: Observer) -> Source:
         )
     if strangers:
         observer.note(f"left out {sum(len(val[name]) for name in strangers):,} validation images of unlisted classes")
-    classes = sorted(train, key=int if _are_numbers(train) else str)
-    splits = {
+    return _labelled(train, {"train": train, "val": val})
+
+
+def holds_validation(folder: Folder) -> bool:
+    return _split_folder(folder, "val") is not None
+
+
+def read_validation(trail: Trail, hints: Hints, observer: Observer) -> Source:
+    """A source without training images, whose validation classes are then the class map."""
+    folder = _unwrapped(_split_folder(trail[0], "val") or trail[0], "val")
+    labels = read_labels(node_at(hints.labels)) if hints.labels else find_labels([folder, *trail])
+    val = _validation_images(folder, (), labels.by_number, labels, observer)
+    wanted = _class_list(hints)
+    if wanted:
+        val = {name: val.get(name, []) for name in wanted}
+    if not hints.as_is:
+        check_not_shards(_class_folders(folder))
+        check_not_nested({} if _loose(folder) else val)
+    return _labelled(val, {"train": {}, "val": val})
+
+
+def _labelled(names: Collection[str], splits: dict[str, ByClass]) -> Source:
+    classes = sorted(names, key=int if _are_numbers(names) else str)
+    labelled = {
         split: [(label, file) for label, name in enumerate(classes) for file in images.get(name, ())]
-        for split, images in (("train", train), ("val", val))
+        for split, images in splits.items()
     }
-    return Source(classes, splits)
+    return Source(classes, labelled)
 
 
 def _split_folder(parent: Folder, split: str) -> Folder | None:
@@ -136,10 +166,12 @@ def _strays(classes: dict[str, Folder]) -> list[str]:
 def _list_images(classes: dict[str, Folder], stage: str, observer: Observer) -> ByClass:
     found: ByClass = {}
     with ThreadPoolExecutor(threads()) as pool:  # shared storage is slow to answer
-        for name, files in zip(classes, pool.map(lambda folder: list(folder.images()), classes.values()), strict=True):
+        listings = pool.map(lambda folder: list(folder.all_files()), classes.values())
+        for name, files in zip(classes, listings, strict=True):
             found[name] = files
             observer.progress(stage, len(found), len(classes))
-    return found
+    check_sidecars(found)
+    return {name: list(filter(is_meant_as_image, files)) for name, files in found.items()}
 
 
 def _are_numbers(names: Collection[str]) -> bool:
@@ -179,7 +211,8 @@ def _validation_images(
     found = _renamed(_list_images(inner, "listing val", observer), synsets)
     for name, files in found.items():
         for file in files:
-            if (listed := labels.of(file)) not in (None, name) and not _are_numbers([name]):
+            listed = labels.of(file)
+            if listed and _contradicts(listed, name):
                 raise UserError(f"{file.name} is filed under {name}, but {labels.origin} says that it is {listed}")
     if unlabelled := [file for file in loose if not _class_of(file, labels)]:
         cause = f"{labels.origin} has no label for them" if labels.origin else "no labels were found"
@@ -190,12 +223,22 @@ def _validation_images(
             f"{cause}. Sort them into val/<class>/, or name ImageNet's devkit, LOC_val_solution.csv or a list of "
             "`image,class` lines with --labels."
         )
+    stems = Counter(PurePosixPath(file.name).stem for file in loose if labels.of(file))
+    if repeated := [stem for stem, count in stems.items() if count > 1]:
+        raise UserError(f"several validation images are called {some(repeated)}, and {labels.origin} has one label")
     filed = {(name, base_name(file)) for name, files in found.items() for file in files}
     for file in (file for file in loose if (_class_of(file, labels), base_name(file)) not in filed):  # not its copy
         found.setdefault(_class_of(file, labels), []).append(file)
     if loose and inner:  # half sorted
         return {name: sorted(files, key=base_name) for name, files in found.items()}
     return found
+
+
+def _contradicts(listed: str, folder: str) -> bool:
+    """A numbered folder may stand for a class that the list names."""
+    if _are_numbers([folder]):
+        return _are_numbers([listed]) and int(listed) != int(folder)
+    return listed != folder
 
 
 def _class_of(image: File, labels: Labels) -> str:

@@ -42,11 +42,6 @@ def _uncovered(source: Source, split: str) -> list[str]:
 def check_classes(source: Source, hints: Hints) -> None:
     if hints.as_is or source.annotations:
         return
-    if len(source.classes) == 1 and len({file.name.rpartition("/")[0] for _, file in source.splits["train"]}) > 1:
-        raise UserError(
-            f"there is only one class, {source.classes[0]!r}. If the folders inside it are the classes, name it "
-            "as SOURCE and its validation twin with --val; if not, add --as-is."
-        )
     if empty := _uncovered(source, "train"):
         raise UserError(f"these classes have no training images: {some(empty)}. To go on, add --as-is.")
 

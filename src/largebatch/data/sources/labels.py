@@ -1,10 +1,9 @@
 """Labels that come apart from their images: ImageNet's devkit, Kaggle's CSV file, and plain lists."""
 
-import csv
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from largebatch.data.sources.known import SYNSET
+from largebatch.data.sources.label_lists import in_imagenet_order, read_list
 from largebatch.data.sources.search import search
 from largebatch.data.sources.tree import (
     File,
@@ -42,12 +41,9 @@ def find_labels(folders: list[Folder]) -> Labels:
 
 
 def read_labels(node: Node) -> Labels:
-    return _read_list(node) if isinstance(node, File) and not is_archive(node) else _read_devkit(as_folder(node))
-
-
-def _in_order(classes: list[str]) -> dict[str, str]:
-    """Keyed by the official names, so that a missing image shifts no label."""
-    return {f"ILSVRC2012_val_{number:08d}": name for number, name in enumerate(classes, 1)}
+    if isinstance(node, File) and not is_archive(node):
+        return Labels(node.name, read_list(node))
+    return _read_devkit(as_folder(node))
 
 
 def _read_devkit(devkit: Folder) -> Labels:
@@ -59,29 +55,4 @@ def _read_devkit(devkit: Folder) -> Labels:
         synsets = matlab_variables(meta)["synsets"]
         by_number = {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in synsets if row["num_children"] == 0}
     with parsing(truth, "a list of the devkit's class numbers"):
-        return Labels(devkit.name, _in_order([by_number[int(line)] for line in text_lines(truth)]), by_number)
-
-
-def _read_list(file: File) -> Labels:
-    """Lines of `image,class`, or one class a line for ImageNet's validation images in order."""
-    lines = text_lines(file)
-    kaggle = lines[:1] == ["ImageId,PredictionString"]  # its class is followed by boxes
-    separator = next((each for each in "\t,;" if each in "".join(lines[:1])), " ")
-    with parsing(file, "a list of labels"):
-        cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        rows = [row for each in cells if (row := [cell.strip() for cell in each if cell.strip()])]
-    if kaggle:
-        rows = [[row[0], *" ".join(row[1:]).split()[:1]] for row in rows]
-    if all(len(row) == 1 for row in rows):
-        lines = [row[0] for row in rows]
-        if 0 < len(odd := [line for line in lines if not SYNSET.fullmatch(line)]) < len(lines) / 2:
-            raise UserError(f"{file.name}: the line {odd[0]!r} is no synset, and would shift the labels after it")
-        return Labels(file.name, _in_order(lines))
-    by_image: dict[str, str] = {}
-    for row in rows[kaggle:]:
-        if len(row) < 2:
-            raise UserError(f"{file.name}: the line {row[0]!r} should name an image and its class")
-        image, name = PurePosixPath(row[0].strip()).stem, row[1].strip()
-        if by_image.setdefault(image, name) != name:
-            raise UserError(f"{file.name} gives {image} two classes, {by_image[image]} and {name}")
-    return Labels(file.name, by_image)
+        return Labels(devkit.name, in_imagenet_order([by_number[int(line)] for line in text_lines(truth)]), by_number)

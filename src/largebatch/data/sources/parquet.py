@@ -5,6 +5,7 @@ import re
 import threading
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import TypeGuard
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +35,10 @@ def matches(folder: Folder) -> bool:
     return bool(_shard_files(folder, "train"))
 
 
+def holds_validation(folder: Folder) -> bool:
+    return bool(_shard_files(folder, "val"))
+
+
 def read(folder: Folder) -> Source:
     """Images keep the shards' order: parquet has no quick random access."""
     files = {split: _complete(_shard_files(folder, split)) for split in SPLIT_NAMES}
@@ -42,15 +47,23 @@ def read(folder: Folder) -> Source:
     shards = {split: [_open(file) for file in each] for split, each in files.items()}
     if not shards["val"]:
         raise UserError(f"{folder.name} has no validation or test shards")
-    first = shards["train"][0]
+    defining = shards["train"] or shards["val"]  # the shards that give the class map
+    first = defining[0]
     for shard in (*shards["train"], *shards["val"]):
         if shard.classes != first.classes:
             raise UserError(f"{shard.file.name} and {first.file.name} name different classes")
-    seen = {label for shard in shards["train"] for label in shard.labels if label is not None and label != -1}
+    seen = {label for shard in defining for label in shard.labels if _is_label(label)}
     values = sorted(seen) if first.classes is None else range(len(first.classes))
     label_of = {value: label for label, value in enumerate(values)}
     splits = {split: [row for shard in each for row in _rows(shard, label_of)] for split, each in shards.items()}
     return Source(first.classes or [str(value) for value in values], splits)
+
+
+def _is_label(value: object) -> TypeGuard[int | str]:
+    """Not an empty cell, the -1 of an unlabelled split, a score or a list of labels."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return isinstance(value, int | float) and value != -1 and float(value).is_integer()
 
 
 def _shard_files(folder: Folder, split: str) -> list[File]:
@@ -108,9 +121,9 @@ def _rows(shard: _Shard, label_of: dict[int | str, int]) -> Labelled:
     found = []
     for number, (value, path, (group, row, size)) in enumerate(zip(shard.labels, shard.names, places, strict=True)):
         name = f"{shard.file.name} row {number}" + (f" ({path})" if path else "")
-        if value is None or value not in label_of:
+        if not _is_label(value) or value not in label_of:
             raise UserError(
-                f"{name} has the label {value}, which is none of the training classes. An unlabelled test split "
+                f"{name} has the label {value!r}, which is none of the training classes. An unlabelled test split "
                 "cannot serve for validation."
             )
         found.append((label_of[value], File(name, size, shard.file.stamp, partial(_image, shard, group, row))))

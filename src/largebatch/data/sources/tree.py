@@ -80,13 +80,16 @@ class Folder:
     def files(self) -> dict[str, File]:
         return {name: node for name, node in self.children.items() if isinstance(node, File)}
 
-    def images(self) -> Iterator[File]:
-        """The files at any depth that are meant as images."""
-        for name, node in self._list().items():  # in Python 3.11, threads take turns at a cached property
+    def all_files(self) -> Iterator[File]:
+        """At any depth."""
+        for node in self._list().values():  # in Python 3.11, threads take turns at a cached property
             if isinstance(node, Folder):
-                yield from node.images()
-            elif not NOTES.fullmatch(name):
+                yield from node.all_files()
+            else:
                 yield node
+
+    def images(self) -> Iterator[File]:
+        return filter(is_meant_as_image, self.all_files())
 
 
 Node = File | Folder
@@ -94,6 +97,10 @@ Node = File | Folder
 
 def base_name(node: Node) -> str:
     return node.name.rpartition("/")[2]
+
+
+def is_meant_as_image(file: File) -> bool:
+    return not NOTES.fullmatch(base_name(file))
 
 
 def is_archive(node: Node) -> bool:
@@ -121,9 +128,12 @@ def as_folder(node: Node) -> Folder:
     return Folder(node.name, lambda: _nest(node.name, members(node)))
 
 
+def text_of(file: File) -> str:
+    return unicodedata.normalize("NFC", file.read().decode("utf-8-sig", errors="backslashreplace"))
+
+
 def text_lines(file: File) -> list[str]:
-    lines = unicodedata.normalize("NFC", file.read().decode("utf-8-sig", errors="backslashreplace")).splitlines()
-    return [line.strip() for line in lines if line.strip()]
+    return [line.strip() for line in text_of(file).splitlines() if line.strip()]
 
 
 def matlab_variables(file: File) -> dict[str, Any]:
