@@ -39,9 +39,9 @@ def make_spec(**changes):
     return RunSpec.parse(BASE | changes)
 
 
-def make_trainer(spec, pack, device="cpu", **placement):
+def make_trainer(spec, pack, device="cpu", world=None, **placement):
     placed = Placement(device, **{"loader_workers": 0} | placement)
-    world = World(device=torch.device("cuda", 0) if device == "cuda" else torch.device("cpu"))
+    world = world or World(device=torch.device("cuda", 0) if device == "cuda" else torch.device("cpu"))
     return Trainer(Task(spec, Run(Path("unused")), pack, placed, (Path(__file__).parent,)), world, Pulse())
 
 

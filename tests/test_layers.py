@@ -1,7 +1,6 @@
 """Ghost BN, its running statistics, keyed dropout, LRN and the crop against slow references."""
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -70,7 +69,7 @@ def test_the_cpus_crop_is_the_gpus(count, spare, channels, dtype):
 
 @given(
     rule=st.sampled_from(["per-step", "per-group"]),
-    momentum=st.sampled_from([0.1, 0.5, None]),
+    momentum=st.sampled_from([0.1, 0.5]),
     ranks=st.integers(1, 5),
     micro_groups=st.integers(1, 5),
 )
@@ -82,11 +81,11 @@ def test_the_mean_of_the_ranks_running_statistics_is_the_sequential_one(rule, mo
     for rank in range(ranks):
         layer, context = copy.deepcopy(stock), PassContext(spec.group)
         running = RunningStatistics(ghost.use_ghost_norm(layer, context), spec, ranks)
-        for step, batch in enumerate(steps):
+        for batch in steps:
             for number, part in enumerate(passes(spec, rank, ranks, micro_groups * spec.group)):
                 context.begin(torch.tensor(part))
                 layer(batch[part.start : part.stop])
-                running.absorb(context.statistics, torch.tensor(part[::8]) // 8, step, number == 0)
+                running.absorb(context.statistics, torch.tensor(part[::8]) // 8, number == 0)
         shares.append(torch.stack(running.shares(len(steps))))
     for batch in steps:
         if rule == "per-group":  # Hoffer's code forwards the groups in turn
@@ -101,20 +100,6 @@ def test_the_mean_of_the_ranks_running_statistics_is_the_sequential_one(rule, mo
             stock.running_var = sum(worker.running_var for worker in workers) / spec.groups
     torch.testing.assert_close(sum(shares) / ranks, torch.stack([stock.running_mean, stock.running_var]))
     assert layer.num_batches_tracked == stock.num_batches_tracked
-
-
-@pytest.mark.parametrize("rule", ["per-step", "per-group"])
-def test_the_form_for_skipped_layers_is_the_same_update_when_none_is_skipped(rule):
-    spec, batch, results = make_spec(bn_update=rule), torch.randn(40, 3, dtype=torch.float64) + 2, []
-    for may_skip in (False, True):
-        layer, context = nn.BatchNorm1d(3).double(), PassContext(spec.group)
-        running = RunningStatistics(ghost.use_ghost_norm(layer, context), spec, 1, may_skip)
-        for step, group in itertools.product(range(2), range(5)):
-            context.begin(torch.arange(8))
-            layer(batch[8 * group : 8 * group + 8])
-            running.absorb(context.statistics, torch.tensor([group]), step, group == 0)
-        results.append(running.shares(2))
-    torch.testing.assert_close(*results)
 
 
 def test_masks_have_the_right_rate_and_no_correlation():

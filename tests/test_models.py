@@ -94,7 +94,7 @@ def test_the_catalogue_lists_torchvisions_classifiers():
 @pytest.mark.parametrize(
     ("model", "form"),
     [
-        ("user_models:Classic", Form(3, channels_last=False)),
+        ("user_models:Classic", Form(3, channels_last=False, one_group=True)),
         ("user_models:Synchronised", Form(3)),
         ("user_models:FunctionalDropout", Form(3, one_group=True)),
         ("user_models:Recomputed", Form(3, one_group=True)),

@@ -67,15 +67,6 @@ def test_compiled_ranks_and_a_machine_with_no_compiler_give_the_same_run(tmp_pat
     assert_same_run(compiled, eager)
 
 
-@pytest.mark.slow
-def test_a_reentrant_checkpoint_trains_on_two_ranks(tmp_path, photo_pack):
-    shutil.copy(ROOT / "tests" / "user_models.py", tmp_path)
-    file = run_file(tmp_path / "run.toml", photo_pack, model="user_models:Reentrant")
-    for ranks in (1, 2):
-        cli("train", file, "--ranks", ranks, "--results", tmp_path / str(ranks))
-    assert_same_run(only_run(tmp_path / "2"), only_run(tmp_path / "1"))
-
-
 @given(st.integers(1, 60), st.integers(1, 8), st.data())
 def test_passes_deal_whole_groups_evenly_and_each_position_once(groups, size, data):
     spec = make_spec(batch=groups * size, ghost_batch=size)

@@ -10,7 +10,10 @@ from largebatch.settings import Settings
 
 # Raise a component's number when a fix changes its results. Runs that use it get new ids, and tables
 # mark the older ones as superseded. `RunSpec.components` gives the names; all others are at 1.
-REVISIONS: dict[str, int] = {}
+REVISIONS: dict[str, int] = {
+    "own-model": 2,  # frozen parts, norm layers, sliced parameters and repeated BN calls are as in plain PyTorch
+    "adversarial-ties": 2,  # in float64, rounding no longer decides a tie in max-pooling
+}
 
 CAFFE_CANVAS = 256  # the side to which "fixed-crop" first resizes every image
 BACKBONE_ARGUMENTS = ("width", "stride", "flavor")  # those that a detector shares with its parent

@@ -34,6 +34,7 @@ class Request:
     pinned_data: str | None = None  # the fingerprint in its id, where a run's id or a stored table has fixed it
     as_recorded: bool = False  # it means the model that its run recorded, and not the files as they are now
     peers: tuple[Run, ...] = ()  # other runs that must be of the same version of the model, such as its table's
+    superseded: str | None = None  # the hash of a run's folder that was trained before a fix changed its results
 
     @property
     def fingerprint(self) -> str | None:
@@ -171,7 +172,8 @@ def load_run_folder(run: Run, packs: Mapping[str, Path]) -> Request:
     """The request that made this run, with the copy of the user's model that it recorded."""
     record = run.record()
     spec = RunSpec.parse(record["spec"], run.path / "spec.json")
-    if spec.hash != run.id.partition("-")[0]:
+    stored_hash = run.id.partition("-")[0]
+    if stored_hash not in (spec.hash, *spec.superseded_hashes):
         commit = (run.last_attempt() or {}).get("commit")
         raise UserError(
             f"this version of largebatch would not train run {run.id} the same way; it was made at commit {commit}"
@@ -181,8 +183,20 @@ def load_run_folder(run: Run, packs: Mapping[str, Path]) -> Request:
     pack = packs.get(spec.data) or (run.pack_link.resolve() if run.pack_link.exists() else None)
     copy = FrozenCopy.of_run(run)
     backbone = backbone_link(run).resolve() if backbone_link(run).exists() else None
+    superseded = stored_hash if stored_hash != spec.hash else None
     declared, data = tuple(copy.declared), run.data().fingerprint
-    return Request(spec, pack, copy.module_folders, parents, backbone, declared, data, as_recorded=True, peers=(run,))
+    return Request(
+        spec,
+        pack,
+        copy.module_folders,
+        parents,
+        backbone,
+        declared,
+        data,
+        as_recorded=True,
+        peers=(run,),
+        superseded=superseded,
+    )
 
 
 def _locate(name: str, folders: tuple[Path, ...]) -> Path:

@@ -219,6 +219,11 @@ class RunSpec(Section):
         return ":" in self.model
 
     @property
+    def settles_ties(self) -> bool:
+        """Whether ties in max-pooling are kept from rounding, as the gradient of an image needs. See `pool_ties`."""
+        return bool(self.adversarial) and self.precision == "float64"
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """The model's arguments, with the defaults of a built-in network filled in."""
         if self.network is None:
@@ -278,6 +283,7 @@ class RunSpec(Section):
         """The keys of `catalogue.REVISIONS` that bear on this run."""
         transform = self.transform.augmentation
         parts = ["training", f"model:{self.model}", f"optimizer:{self.optimizer.name}", f"transform:{transform}"]
+        parts += ["own-model"] * self.own_model + ["adversarial-ties"] * self.settles_ties
         sections = {"measure": self.measure, "sync": self.sync}
         return parts + [f"{kind}:{section.name}" for kind, section in sections.items() if section]
 
@@ -308,17 +314,24 @@ class RunSpec(Section):
 
     @cached_property
     def hash(self) -> str:
-        return self._hash_at([catalogue.REVISIONS.get(name, 1) for name in self.components])
+        return self._hash_at(catalogue.REVISIONS)
 
     @property
     def superseded_hashes(self) -> list[str]:
-        """The hashes that this spec had before fixes changed its results."""
-        history = [range(1, catalogue.REVISIONS.get(name, 1) + 1) for name in self.components]
-        return [self._hash_at(list(revisions)) for revisions in list(itertools.product(*history))[:-1]]
+        """The hashes that this spec had before fixes changed its results, or its parents'."""
+        names = sorted(self._components_with_parents())
+        history = itertools.product(*(range(1, catalogue.REVISIONS.get(name, 1) + 1) for name in names))
+        return [self._hash_at(dict(zip(names, numbers, strict=True))) for numbers in list(history)[:-1]]
 
-    def _hash_at(self, revisions: list[int]) -> str:
-        raised = {name: number for name, number in zip(self.components, revisions, strict=True) if number > 1}
-        return hashlib.sha256(json.dumps([self.resolved(), raised], sort_keys=True).encode()).hexdigest()[:12]
+    def _components_with_parents(self) -> set[str]:
+        return set(self.components).union(*(parent._components_with_parents() for parent in self.parents))
+
+    def _hash_at(self, revisions: Mapping[str, int]) -> str:
+        raised = {name: revisions[name] for name in self.components if revisions.get(name, 1) > 1}
+        values = self.resolved()
+        if revisions is not catalogue.REVISIONS:  # for which `resolved` has the parents' hashes already
+            values |= {name: each._hash_at(revisions) for name, each in zip(PARENT_FIELDS, self.parents, strict=False)}
+        return hashlib.sha256(json.dumps([values, raised], sort_keys=True).encode()).hexdigest()[:12]
 
     def as_given(self) -> dict[str, Any]:
         """Plain values from which `parse` rebuilds this spec."""

@@ -11,7 +11,7 @@ from typing import get_args
 from largebatch.catalogue import Footprint
 from largebatch.data import cocotools
 from largebatch.data.decoded import require_fit
-from largebatch.data.header import Header, read_header
+from largebatch.data.header import Header, read_header, require_training_images
 from largebatch.errors import UserError, unknown
 from largebatch.launch.hardware import setup_of
 from largebatch.launch.origins import Origin
@@ -118,12 +118,14 @@ def make_plan(
     runs: dict[str, PlannedRun] = {}
     obstacles: dict[str, None] = {}
     header_of, check_fit = cache(read_header), cache(require_fit)
+    check_trainable = cache(require_training_images)
     setup_here = cache(lambda: setup_of(profile, wishes.choices))
 
     def data_of(request: Request) -> DataRecord | None:
         if request.pack is None:
             obstacles[missing_data(request.spec.data, profile.data)] = None
             return None
+        check_trainable(request.pack)
         check_fit(request.pack, request.spec.transform)
         parents = [data for data in map(data_of, request.parents) if data]
         if request.spec.measure and len({data.fingerprint for data in parents}) > 1:
@@ -143,10 +145,12 @@ def make_plan(
                 None
             )
         fingerprint = data.fingerprint if data else request.pinned_data or NO_DATA
-        run = store.run("-".join([spec.hash, fingerprint, *([setup.key] if setup else [])]))
+        run = store.run("-".join([request.superseded or spec.hash, fingerprint, *([setup.key] if setup else [])]))
         while for_weights and run.lacks_weights():  # its logs may be published, so they stay as they are
             run = store.run(run.id + AGAIN)
         parents = [add(f"parent of {label}", parent, asked_from, not run.result()) for parent in request.parents]
+        if request.superseded and not run.result():
+            obstacles[f"run {run.id} is superseded, since a fix changed its results. Submit its run file anew."] = None
         if spec.detects and not run.result():
             if not cocotools.installed():
                 obstacles[cocotools.MISSING] = None

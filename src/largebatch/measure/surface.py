@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from largebatch.data import draws
 from largebatch.data.canvases import Canvases, Order
@@ -41,7 +42,7 @@ class Surface:
         self.compute = choose(spec, task.placement, traits, world, steps=0)
         torch.set_num_threads(self.compute.threads)
         self.objective = Classification(spec, task.pack, len(header.classes), traits.form, self.compute, world.device)
-        normalising = [layer for layer, _ in self.objective.norm_layers if layer.training]
+        normalising = [layer for layer in self.objective.modules() if isinstance(layer, _BatchNorm) and layer.training]
         self.objective.eval()
         for layer in normalising:
             layer.training = True

@@ -2,7 +2,7 @@
 
 import importlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,9 @@ from largebatch.models.context import PassContext
 from largebatch.models.convolution import strided_stems
 from largebatch.models.dense import as_in_early_torch, as_in_keras, dense
 from largebatch.models.dropout import use_keyed_dropout
-from largebatch.models.ghost import use_ghost_norm
+from largebatch.models.failures import MODEL_ERRORS, describe_error
+from largebatch.models.ghost import localise_sync_norm, use_ghost_norm
+from largebatch.models.modes import keep_frozen_parts
 from largebatch.models.resnet import TinyResNet, resnet
 from largebatch.spec import RunSpec
 
@@ -57,14 +59,14 @@ class Form:
 
     channels: int
     channels_last: bool = True
-    one_group: bool = False  # one group per forward pass, with the generators reseeded for each
+    one_group: bool = False  # one group per pass, on the model's own layers, with the generators reseeded for each
 
 
 @dataclass(frozen=True)
 class Model:
     network: nn.Module
     context: PassContext
-    norm_layers: list[tuple[_BatchNorm, float | None]]
+    norm_layers: list[tuple[_BatchNorm, float]]  # those that became ghost BN
 
 
 def seed_generators(seed: int) -> None:
@@ -76,35 +78,64 @@ def seed_generators(seed: int) -> None:
     np.random.seed(seed)
 
 
-def logits_of(output: Any) -> Tensor:
-    """Auxiliary heads, which some models return after their logits, take no part in the loss."""
-    logits: Tensor = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
-    return logits
+def logits_of(output: Any, classes: int) -> Any:
+    """Further outputs, such as features or auxiliary heads, take no part in the loss. A dict that does not say which
+    entry holds the logits is returned as it is, for the probe to refuse."""
+    if isinstance(output, Mapping):
+        named = [output[key] for key in ("logits", "out") if key in output]
+        fitting = [value for value in output.values() if isinstance(value, Tensor) and value.shape[1:] == (classes,)]
+        return named[0] if named else fitting[0] if len(fitting) == 1 else output
+    if isinstance(output, tuple | list) and not hasattr(output, "logits"):
+        return logits_of(output[0], classes)
+    return getattr(output, "logits", output)
 
 
 def build_model(spec: RunSpec, classes: int, form: Form, fast_paths: tuple[FastPath, ...] = ()) -> Model:
     """The initial weights are drawn on the CPU in float32, so they are the same on every device."""
-    factory = _factory(spec, form.channels)  # importing the user's module may draw or seed
-    seed_generators(spec.seed)
-    network = factory(num_classes=classes, **spec.arguments)
-    if not isinstance(network, nn.Module):
-        raise UserError(f"model: {spec.model} returned a {type(network).__name__}, not a torch.nn.Module")
+    network = _construct(spec, classes, form.channels)
+    if spec.own_model:
+        keep_frozen_parts(network)
     if any(map(nn.parameter.is_lazy, [*network.parameters(), *network.buffers()])):
         with torch.no_grad():
             network.eval()(torch.zeros(2, form.channels, *[spec.transform.image_size] * 2))
+    network.train()  # before BN is converted, since an override may change its settings
+    _lay_out(network, form.channels_last)
+    localise_sync_norm(network)
     context = PassContext(spec.group)
-    if not form.one_group:
-        use_keyed_dropout(network, context)
-    if form.channels_last:
-        network.to(memory_format=torch.channels_last)
+    if form.one_group:
+        return Model(network, context, [])
+    use_keyed_dropout(network, context)
     norm_layers = use_ghost_norm(network, context)
     for stem in strided_stems(network):
         stem.space_to_depth = SPACE_TO_DEPTH in fast_paths
     if TRITON in fast_paths:
         from largebatch.models.fusion import use_kernels  # torch's CPU builds come without Triton
 
-        use_kernels(network, across_layers=not spec.own_model)
-    return Model(network.train(), context, norm_layers)
+        use_kernels(network, across_layers=not (spec.own_model or spec.settles_ties))
+    return Model(network, context, norm_layers)
+
+
+def _construct(spec: RunSpec, classes: int, channels: int) -> nn.Module:
+    try:
+        factory = _factory(spec, channels)  # importing the user's module may draw or seed
+        seed_generators(spec.seed)
+        network = factory(num_classes=classes, **spec.arguments)
+    except MODEL_ERRORS as error:
+        if spec.network:
+            raise
+        raise UserError(f"model: {spec.model} could not be built: {describe_error(error)}") from None
+    if not isinstance(network, nn.Module):
+        raise UserError(f"model: {spec.model} returned a {type(network).__name__}, not a torch.nn.Module")
+    return network
+
+
+def _lay_out(network: nn.Module, channels_last: bool) -> None:
+    """The fused optimizers take each parameter for one piece of memory, which a slice of a larger tensor is not."""
+    for parameter in network.parameters():
+        if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+            parameter.data = parameter.data.contiguous()
+    if channels_last:
+        network.to(memory_format=torch.channels_last)
 
 
 def _factory(spec: RunSpec, channels: int) -> Callable[..., Any]:

@@ -15,7 +15,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from largebatch.models.context import PassContext, mix_in
 
 Normalised = tuple[Tensor, Tensor]
-STOCK_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def _statistics_type(inputs: Tensor) -> torch.dtype:
@@ -108,28 +107,35 @@ class Ghost(_BatchNorm):
         return by_folding if inputs.is_cuda and self.context.groups > 1 else by_chunks
 
     def record(self, statistics: Tensor) -> None:
-        if self.running_mean is not None:
+        if self.track_running_stats and self.running_mean is not None:
             self.context.statistics.append((self.layer, statistics))
 
 
-def _watch(module: _BatchNorm, context: PassContext, layer: int) -> None:
-    """A subclass with its own forward is left to normalise, one group per pass, while we keep its statistics."""
+class _LocalNorm(nn.SyncBatchNorm):
+    """A BN group lies on one rank, so there is nothing to synchronise."""
 
-    def record(module: _BatchNorm, arguments: tuple[Tensor, ...]) -> None:
-        if module.training and module.running_mean is not None:
-            context.statistics.append((layer, by_chunks(arguments[0].detach(), 1, None, None, module.eps)[1]))
-
-    module.momentum = 0.0
-    module.register_forward_pre_hook(record)
+    forward = _BatchNorm.forward
 
 
-def use_ghost_norm(model: nn.Module, context: PassContext) -> list[tuple[_BatchNorm, float | None]]:
-    """Convert every BN layer in place. Returns the layers, as `statistics` numbers them, with their momenta."""
-    layers = [(module, module.momentum) for module in model.modules() if isinstance(module, _BatchNorm)]
+def localise_sync_norm(model: nn.Module) -> None:
+    """The layers stay instances of their classes, and a subclass's `super().forward` stays on its rank too."""
+    for module in model.modules():
+        kind = type(module)
+        if kind is nn.SyncBatchNorm:
+            module.__class__ = _LocalNorm
+        elif isinstance(module, nn.SyncBatchNorm) and not isinstance(module, _LocalNorm):
+            module.__class__ = type(kind.__name__, (kind, _LocalNorm), {})
+
+
+def use_ghost_norm(model: nn.Module, context: PassContext) -> list[tuple[_BatchNorm, float]]:
+    """Convert, in place, the BN layers that have torch's own forward and a moving average. Returns them, as
+    `statistics` numbers them, with their momenta. Any other layer does what its code says."""
+    layers = [
+        (module, module.momentum)
+        for module in model.modules()
+        if isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward and module.momentum is not None
+    ]
     for layer, (module, _) in enumerate(layers):
-        if any(type(module).forward is stock.forward for stock in STOCK_LAYERS):
-            mix_in(module, Ghost)
-            vars(module).update(context=context, layer=layer)
-        else:
-            _watch(module, context, layer)
+        mix_in(module, Ghost)
+        vars(module).update(context=context, layer=layer)
     return layers

@@ -24,14 +24,16 @@ from largebatch.recipe import LARS, SGD, Adam
 NORM_LAYERS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
-def parameter_kinds(network: nn.Module) -> dict[str, str]:
-    """Whether each trained parameter is a "norm", a "bias" or a "weight"."""
+def parameter_kinds(network: nn.Module, norms: Container[str] = ()) -> dict[str, str]:
+    """Whether each trained parameter is a "norm", a "bias" or a "weight". `norms` names those of normalisation layers
+    that are not torch's."""
     kinds = {}
     for name, parameter in network.named_parameters():
         owner, _, leaf = name.rpartition(".")
         if parameter.requires_grad:
-            is_norm = isinstance(network.get_submodule(owner), NORM_LAYERS)
-            kinds[name] = "norm" if is_norm else "bias" if leaf == "bias" or leaf.endswith("_bias") else "weight"
+            is_norm = name in norms or isinstance(network.get_submodule(owner), NORM_LAYERS)
+            is_bias = leaf == "bias" or leaf.endswith("_bias") or leaf.startswith("bias_")  # as in an LSTM
+            kinds[name] = "norm" if is_norm else "bias" if is_bias else "weight"
     return kinds
 
 
@@ -50,14 +52,20 @@ def _tensors(slots: list[_Slot]) -> tuple[list[Tensor], list[Tensor]]:
 
 
 class Optimizer:
-    def __init__(self, settings: SGD | LARS | Adam, network: nn.Module, only: Container[str] | None = None) -> None:
+    def __init__(
+        self,
+        settings: SGD | LARS | Adam,
+        network: nn.Module,
+        only: Container[str] | None = None,
+        norms: Container[str] = (),
+    ) -> None:
         self.settings = settings
         self.decays = True  # whether weight decay is still on
         self.previous_lr = 0.0
         self.slots: dict[str, _Slot] = {}
         self.groups: dict[tuple[float, bool], list[_Slot]] = {}  # by weight decay and whether LARS adapts
         self._factors: dict[tuple[str, ...], Factors] = {}
-        for name, kind in parameter_kinds(network).items():
+        for name, kind in parameter_kinds(network, norms).items():
             if only is not None and name not in only:
                 continue
             weight = network.get_parameter(name)

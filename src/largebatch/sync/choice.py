@@ -45,13 +45,18 @@ def combiner_for(
     return Combiner(*shared)
 
 
+class _DataParallel(DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """DDP would refuse SyncBatchNorm on a CPU, although here no such layer communicates."""
+
+
 def data_parallel(
     objective: nn.Module, method: methods.Method | None, combiner: Combiner, algorithm: Algorithm, search_unused: bool
 ) -> DistributedDataParallel:
     with warnings.catch_warnings():
         # Its successor, forward_sync_buffers, exists only from torch 2.13.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-        parallel = DistributedDataParallel(
+        parallel = _DataParallel(
             objective,
             broadcast_buffers=False,  # each rank's BN buffers hold its share of the statistics
             gradient_as_bucket_view=True,

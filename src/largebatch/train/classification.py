@@ -1,6 +1,7 @@
 """The classification task: from uint8 canvases to a summed loss and counts of errors."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from largebatch.data.finish import Finish
 from largebatch.data.loader import Canvases, Loader, evaluation_orders, training_orders
 from largebatch.data.pack import Split
+from largebatch.models.buffers import Buffers
 from largebatch.models.build import Form, build_model, logits_of
+from largebatch.models.pool_ties import FirstWinsTies
 from largebatch.placement import split_evenly
 from largebatch.pulse import Pulse
 from largebatch.spec import RunSpec
@@ -38,6 +41,8 @@ class Classification(nn.Module):
         self.logistic, self.adversarial = spec.loss == "logistic", spec.adversarial
         self.unscored: Tensor | None = None
         self.to(device, compute.weight_type)
+        # Those that the model may update for itself. Ghost BN updates none in a forward pass.
+        self.own_buffers = Buffers(self.network if form.one_group else nn.Identity())
 
     def load_start(self, task: Task) -> None:
         for parent in task.parents:
@@ -82,24 +87,30 @@ class Classification(nn.Module):
 
     def _logits_of(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, self.autocast_type, enabled=self.autocast_type is not None):
-            return logits_of(self.network(images)).to(images.dtype)
+            logits: Tensor = logits_of(self.network(images), self.classes)
+        return logits.to(images.dtype)
 
     def forward(self, canvases: Tensor, labels: Tensor, shifts: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the losses, and the number of top-1 errors."""
         self.context.begin(keys)
         images = self.finish(canvases, shifts)
-        logits = self._logits_of(images.requires_grad_().clone() if self.adversarial else images)
+        logits = self._logits_for_slope(images) if self.adversarial else self._logits_of(images)
         loss = self.losses(logits, labels).sum()
         if self.adversarial:
             loss = (loss + self._adversarial_loss(images, labels, loss, self.adversarial)) / 2
         return loss, (logits.argmax(1) != labels).sum()
+
+    def _logits_for_slope(self, images: Tensor) -> Tensor:
+        with FirstWinsTies() if self.spec.settles_ties else nullcontext():
+            return self._logits_of(images.requires_grad_().clone())
 
     def _adversarial_loss(self, images: Tensor, labels: Tensor, loss: Tensor, distance: float) -> Tensor:
         """The fast gradient sign method (Goodfellow, Shlens and Szegedy 2015). BN's buffers see only clean images."""
         (slope,) = torch.autograd.grad(loss, images, retain_graph=True)
         clean = len(self.context.statistics)
         moved = images.detach() + slope.sign() * (255 * distance * self.finish.inverse_std[:, None, None])
-        logits = self._logits_of(moved)
+        with self.own_buffers.preserved():
+            logits = self._logits_of(moved)
         del self.context.statistics[clean:]
         return self.losses(logits, labels).sum()
 

@@ -56,7 +56,8 @@ def noise_row(spec: RunSpec, step: int, objective: Classification, data: Canvase
     for batch in Loader(data, lambda: orders, world.device, training=True, workers=0, may_hold=False):
         pulse.beat()
         seed_generators(int(batch.keys[0]))  # for a model that draws for itself
-        parts = torch.autograd.grad(objective.forward(*batch)[0], weights, materialize_grads=True)
+        with objective.own_buffers.preserved():
+            parts = torch.autograd.grad(objective.forward(*batch)[0], weights, materialize_grads=True)
         gradient = (
             torch.cat([part.reshape(-1) for part in parts]) / size
         )  # divided late, so that fp16 keeps small values

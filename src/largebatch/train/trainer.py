@@ -15,6 +15,7 @@ from largebatch.data.loader import Loader
 from largebatch.data.pack import Split
 from largebatch.errors import UserError
 from largebatch.fast_paths import CUDA_GRAPHS
+from largebatch.models.buffers import AveragedBuffers
 from largebatch.models.build import seed_generators
 from largebatch.models.probe import traits_of
 from largebatch.models.running import RunningStatistics
@@ -26,6 +27,7 @@ from largebatch.recipe import LARS, Conservative
 from largebatch.schedule import learning_rate
 from largebatch.sync.choice import combiner_for, data_parallel
 from largebatch.sync.combiner import Turn
+from largebatch.sync.late_exchange import LateExchange
 from largebatch.sync.world import World
 from largebatch.task import Task
 from largebatch.train import probes
@@ -67,7 +69,10 @@ class Trainer:
             self.objective = Classification(spec, task.pack, len(train.header.classes), form, compute, world.device)
         self._validate = self.objective.validation(world, pulse)
         self.network: nn.Module = self.objective.network
-        self.statistics = RunningStatistics(self.objective.norm_layers, spec, world.size, may_skip=form.one_group)
+        self.statistics = RunningStatistics(self.objective.norm_layers, spec, world.size)
+        self._own_buffers = None
+        if isinstance(self.objective, Classification) and self.objective.own_buffers.members:
+            self._own_buffers = AveragedBuffers(self.objective.own_buffers, spec, world.sum)
         self.optimizer, self.dense_optimizer = self._optimizers()
         self.optimizers = list(filter(None, (self.optimizer, self.dense_optimizer)))
         self.logs_layers = isinstance(spec.optimizer, LARS) and spec.sums_gradients
@@ -82,11 +87,15 @@ class Trainer:
             # As DDP does, since a model may draw from a generator that we do not seed.
             world.share([*self.network.parameters(), *self.network.buffers()])
         self.combiner = combiner_for(spec.sync, task.placement, self.network, self.optimizers, world)
-        self._parallel = None
+        self._parallel = self._late_exchange = None
         if world.connected and spec.sums_gradients and task.placement.parallel == "data" and not self._graphs:
-            self._parallel = data_parallel(
-                self.objective, spec.sync, self.combiner, algorithm, self.traits.unused_parameters
-            )
+            if self.traits.reentrant:
+                self._late_exchange = data_parallel(
+                    LateExchange(self.network), spec.sync, self.combiner, algorithm, True
+                )
+            else:
+                unused = self.traits.unused_parameters
+                self._parallel = data_parallel(self.objective, spec.sync, self.combiner, algorithm, unused)
 
         self.passes = passes(spec, world.rank, world.size, compute.micro_batch, task.placement.shares)
         between_updates = spec.parallel_groups * spec.group
@@ -98,16 +107,16 @@ class Trainer:
 
     def _optimizers(self) -> tuple[Optimizer, Optimizer | None]:
         """The second is the dense layers', if they have a batch of their own."""
-        settings, network = self.spec.optimizer, self.network
+        settings, network, norms = self.spec.optimizer, self.network, self.traits.norm_parameters
         if not self.spec.dense_rates:
-            return Optimizer(settings, network), None
+            return Optimizer(settings, network, norms=norms), None
         names = {name for name, _ in network.named_parameters()}
         dense = {name for name in names if isinstance(network.get_submodule(name.rpartition(".")[0]), nn.Linear)}
         if not dense or dense == names:
             raise UserError(
                 f"dense_batch needs a model with both dense and other layers, and {self.spec.model} is none"
             )
-        return Optimizer(settings, network, names - dense), Optimizer(settings, network, dense)
+        return Optimizer(settings, network, names - dense, norms), Optimizer(settings, network, dense)
 
     def must_meet(self) -> bool:
         """Whether the ranks wait for each other after the next step. While they warm up, the watchdog is patient."""
@@ -134,6 +143,8 @@ class Trainer:
                 optimizer.decays = self.steps_done < round(until * self.steps_per_epoch)
         totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)
         self.combiner.begin()
+        if self._own_buffers:
+            self._own_buffers.begin_step()
         if spec.conservative:
             self._update_conservatively(spec.conservative, totals)
         else:
@@ -146,8 +157,8 @@ class Trainer:
         if meets:
             self.samples += [("updates", row) for row in self.combiner.rows]
             self.combiner.rows.clear()
-        if self.statistics.may_skip:
-            self._combine_statistics()
+        if self._own_buffers:
+            self._own_buffers.end_step()
         return totals
 
     def _accumulate(self, parts: list[range], batches: Iterator[Batch], totals: Tensor | None) -> None:
@@ -160,6 +171,8 @@ class Trainer:
             if totals is not None:
                 totals[0] += loss
                 totals[1] += errors
+        if self._late_exchange:
+            self._late_exchange().backward()
         if self._graphs:
             self._graphs.hand_over(self.combiner.all_reduce, self.world.size)
 
@@ -175,10 +188,11 @@ class Trainer:
             seed_generators(self._group_seed(part.start))
         with self._parallel.no_sync() if self._parallel and not last else nullcontext():
             loss, errors = (self._parallel or self.objective)(*batch)
-            statistics = list(self.objective.context.statistics)  # a layer may run again in the backward pass
             (loss * weight).backward()
         if counts:
-            self.statistics.absorb(statistics, groups, self.steps_done, part == self.passes[0])
+            self.statistics.absorb(self.objective.context.statistics, groups, part == self.passes[0])
+        if self._own_buffers:
+            self._own_buffers.end_pass(part.start // spec.group, counts)
         return loss.detach(), errors
 
     def _update(self, totals: Tensor | None, adjust: Callable[[], None] = lambda: None, meets: bool = True) -> None:
