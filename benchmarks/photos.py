@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 CLASSES = 10
 SYNTHETIC = 100
@@ -31,11 +31,14 @@ def class_folders(source: Path | None, folder: Path, count: int) -> str:
             raise SystemExit(f"{source} holds no JPEG files")
     else:
         files = synthetic_photos(folder / "synthetic")
-    for split, wanted in (("train", count), ("val", CLASSES)):
-        for number, file in zip(range(wanted), itertools.cycle(files)):
-            link = folder / split / str(number % CLASSES) / f"{number}.jpg"
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file)
+    for number, file in zip(range(count), itertools.cycle(files)):
+        link = folder / "train" / str(number % CLASSES) / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file)
+    for number, file in zip(range(CLASSES), itertools.cycle(files)):
+        mirrored = folder / "val" / str(number) / f"{number}.jpg"  # `prepare` refuses training images there
+        mirrored.parent.mkdir(parents=True)
+        ImageOps.mirror(Image.open(file).convert("RGB")).save(mirrored)
     used = files[:count]
     kilobytes = sum(file.stat().st_size for file in used) / len(used) / 1000
     return f"{len(used)} {f'JPEGs from {source.name}' if source else 'synthetic JPEGs'}, {kilobytes:.0f} kB on average"

@@ -28,11 +28,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for split in ("train", "val"):
-            for path in paths:
-                link = folder / "source" / split / path.parent.name / path.name
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(path)
+        for path in paths:
+            link = folder / "source" / "val" / path.parent.name / path.name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
         prepare(folder / "source", folder / "pack")
         (folder / "classes.txt").write_text("\n".join(wordnet_ids))
         settings = {"model": arguments.weights.partition(".")[0], "image_size": side}

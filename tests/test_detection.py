@@ -24,6 +24,7 @@ from largebatch import api
 from largebatch.catalogue import DATA_SETS, NETWORKS
 from largebatch.data import cocotools
 from largebatch.data.header import read_header
+from largebatch.data.overlap import Overlap
 from largebatch.data.prepare import prepare
 from largebatch.data.scenes import Scenes
 from largebatch.errors import UserError
@@ -214,7 +215,8 @@ def test_a_data_set_of_boxes_trains_and_scores_without_masks(coco_folder, tmp_pa
     assert set(trainer.evaluate()) == {"val_box_ap", "val_box_ap50", "val_count"}
 
 
-def test_a_small_model_overfits_a_few_images(tmp_path):
+def test_a_small_model_overfits_a_few_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(Overlap, "check", lambda self: None)  # it is scored on its training images
     source = write_coco(tmp_path / "source", (2, 2))
     for path in source.glob("val2017/*"):
         path.unlink()

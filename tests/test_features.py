@@ -19,7 +19,7 @@ def make_pack(folder, **changes):
     arrays = {
         "train_features": FEATURES,
         "train_labels": LABELS,
-        "test_features": FEATURES[:7],
+        "test_features": -FEATURES[:7],
         "test_labels": LABELS[:7],
     }
     (folder / "source").mkdir(parents=True)
@@ -58,7 +58,7 @@ def test_other_types_and_layouts_give_the_same_pack(tmp_path):
         "train_labels": LABELS.astype(float)[:, None],
         "test_features": None,
         "test_labels": None,
-        "val_features": FEATURES[:7],
+        "val_features": -FEATURES[:7],
         "val_labels": LABELS[:7].astype(np.uint8),
     }
     assert make_pack(tmp_path / "a").fingerprint == make_pack(tmp_path / "b", **other).fingerprint

@@ -20,7 +20,7 @@ class Classic(nn.Module):
             nn.Dropout2d(0.2),
             nn.MaxPool2d(4),
         )
-        self.hidden = nn.Sequential(nn.LazyLinear(12), nn.BatchNorm1d(12, momentum=None) if norm else nn.Identity())
+        self.hidden = nn.Sequential(nn.LazyLinear(12), nn.BatchNorm1d(12, momentum=0.2) if norm else nn.Identity())
         self.drop = nn.Dropout(0.3)
         self.head = nn.Linear(12, num_classes)
         self.spare = nn.Linear(3, 3)
