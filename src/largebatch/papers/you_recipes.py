@@ -12,8 +12,12 @@ from largebatch.spec import RunSpec
 MODELS = {"AlexNet": "alexnet-caffe", "AlexNet-BN": "alexnet-bn", "ResNet-50": "resnet-50"}
 LARS_WARMUP_FROM = 1.0  # `rampup_lr` in the authors' solvers
 SGD_WARMUP_FROM = {"AlexNet": 0.001, "ResNet-50": 0.2}
+# With a trust of 0.001, the rates printed for ResNet-50 are a tenth of those of the recipes known to work:
+# TensorFlow's TPU ResNet has 25, 34 and 41 at 16K, 32K and 64K, and MLPerf's has 10, 25 and 31.2 at 8K, 16K and 32K.
+# So these are ten times the printed ones. At 8K, where the texts disagree tenfold, it is MLPerf's.
+RESNET_LARS_RATES = {8192: 10.0, 16384: 25.0, 32768: 29.0, 65536: 41.0}
 # The optimizer, rate and warm-up epochs of a run, where its table does not print them. They are the report's if
-# it has the run, and else v3's. No text gives the last, which continues the square-root rule.
+# it has the run, and else v3's.
 UNPRINTED: dict[tuple[str, int], tuple[str, float, float]] = {
     ("AlexNet", 512): ("sgd", 0.02, 0),
     ("AlexNet", 4096): ("lars", 10, 13),
@@ -22,10 +26,7 @@ UNPRINTED: dict[tuple[str, int], tuple[str, float, float]] = {
     ("AlexNet-BN", 4096): ("lars", 10, 2),
     ("AlexNet-BN", 32768): ("lars", 22, 5),
     ("ResNet-50", 256): ("sgd", 0.2, 0),
-    ("ResNet-50", 8192): ("lars", 6.4, 5),
-    ("ResNet-50", 16384): ("lars", 2.5, 5),
-    ("ResNet-50", 32768): ("lars", 2.9, 5),
-    ("ResNet-50", 65536): ("lars", 4.1, 5),
+    **{("ResNet-50", batch): ("lars", rate, 5) for batch, rate in RESNET_LARS_RATES.items()},
 }
 UNPRINTED_WARMUP_EPOCHS = {"AlexNet": 2.5, "ResNet-50": 5}
 
@@ -52,10 +53,13 @@ class Setting:
                 float(about["lr"]),
                 UNPRINTED_WARMUP_EPOCHS[model] if about.get("warmup") == "gradual" else 0,
             )
+        optimizer = about.get("optimizer", optimizer)
+        if (model, optimizer) == ("ResNet-50", "lars"):
+            lr = RESNET_LARS_RATES[batch]
         return cls(
             model,
             batch,
-            about.get("optimizer", optimizer),
+            optimizer,
             lr,
             float(about.get("warmup_epochs", warmup_epochs)),
             int(about["epochs"]),
