@@ -94,7 +94,7 @@ def test_the_catalogue_lists_torchvisions_classifiers():
 @pytest.mark.parametrize(
     ("model", "form"),
     [
-        ("user_models:Classic", Form(3, channels_last=False, one_group=True)),
+        ("user_models:Classic", Form(3, channels_last=False)),
         ("user_models:Synchronised", Form(3)),
         ("user_models:FunctionalDropout", Form(3, one_group=True)),
         ("user_models:Recomputed", Form(3, one_group=True)),
@@ -133,3 +133,19 @@ def test_an_unfit_model_is_refused(model, message, photo_pack):
 def test_the_seed_decides_the_initial_weights():
     first, again, other = (build_model(make_spec(seed=seed), 7, Form(3)).network.fc.weight for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments"),
+    [("resnet-tiny", {"width": 4}), ("resnet-tiny", {"width": 128}), ("alexnet-tiny", {"norm": "lrn"})],
+)
+def test_the_memory_estimate_follows_the_arguments(model, arguments):
+    spec = make_spec(model=model, model_args=arguments, image_size=28)
+    assert vars(spec.footprint) == pytest.approx(vars(probe(spec, 10, Form(1)).footprint), rel=0.1)
+
+
+def test_the_memory_estimate_counts_further_outputs_and_larger_scenes():
+    wide = make_spec(model="alexnet-bn", model_args={"outputs": 21_000}, image_size=None)
+    assert wide.footprint.parameters == 60_965_224 + 20_000 * 4097
+    usual = make_spec(model="mask-rcnn-tiny", augmentation=None, image_size=60)
+    assert usual.replace(model_args={"max_size": 200}).footprint.activations == 2 * usual.footprint.activations

@@ -8,7 +8,7 @@ import pytest
 
 from largebatch import papers
 from largebatch.measures import Sharpness
-from largebatch.papers import TABLES
+from largebatch.papers import TABLES, goyal
 from largebatch.papers.table import SCALES
 from largebatch.report import definitions
 from largebatch.schedule import learning_rate
@@ -162,3 +162,36 @@ def test_an_edit_reaches_the_runs_that_are_measured():
     assert (cell.spec.parent.epochs, cell.spec.group, cell.published) == (40, 5000, None)
     warm = PAPER["keskar-figure5"].edited("exact", precision="float64").cells[1].spec
     assert warm.precision == warm.parent.precision == warm.parent.parent.precision == "float64"
+
+
+def test_an_edit_leaves_a_parents_recipe_alone():
+    before = TABLES["keskar-figure5"]("small")
+    edited = before.edited("other", optimizer={"lr": 0.5}, epochs=7, model="keskar-f1").cells[1].spec.trained
+    assert (edited.optimizer.lr, edited.epochs, edited.model) == (0.5, 7, "keskar-f1")
+    assert (edited.parent.optimizer.lr, edited.parent.epochs, edited.parent.model) == (1e-3, 1, "keskar-f1")
+    (detector, *_) = PAPER["goyal-table3b"].edited("other", optimizer={"lr": 0.5}, image_size=600).cells
+    assert detector.spec.parent.hash == PAPER["goyal-table3b"].cells[0].spec.parent.hash
+
+
+@pytest.mark.parametrize(("scale", "epochs", "warmup"), [("paper", 90, 5), ("paper", 120, 5), ("small", 90, 2)])
+def test_goyals_warm_up_follows_the_recipe_and_not_its_length(scale, epochs, warmup):
+    base = goyal.recipe(scale).replace(epochs=epochs)
+    assert goyal.at_batch(base, 8192).rates.warmup_epochs == warmup
+    assert goyal.at_batch(base.replace(schedule={"warmup_epochs": 3}), 8192).rates.warmup_epochs == 3
+
+
+def test_resnet_50s_lars_steps_are_near_those_of_recipes_that_work():
+    # Rate times trust in MLPerf's reference, and at 64K in TensorFlow's TPU ResNet.
+    working = {8192: 0.010, 16384: 0.025, 32768: 0.0312, 65536: 0.041}
+    specs = [cell.spec for table in PAPER.values() for cell in table.cells]
+    lars = [spec for spec in specs if (spec.model, spec.optimizer.name) == ("resnet-50", "lars")]
+    assert {spec.batch for spec in lars} == set(working)
+    for spec in lars:
+        assert spec.rates.peak * spec.optimizer.rule.trust == pytest.approx(working[spec.batch], rel=0.1)
+
+
+def test_a_heading_names_the_network_that_trains():
+    assert TABLES["you-table7"]("small").heading == "You et al., Table 7: resnet-tiny with LARS (small scale)"
+    assert TABLES["goyal-table1"]("small").heading.endswith("(small scale, resnet-tiny)")
+    assert PAPER["you-table7"].heading == "You et al., Table 7: ResNet-50 with LARS"
+    assert "Table 7: resnet-101 with" in PAPER["you-table7"].edited("deeper", model="resnet-101").heading

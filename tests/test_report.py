@@ -10,6 +10,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from matplotlib.legend import Legend
 from support import ROOT, cli, fake_run, make_spec, runs_in
 
 from largebatch import api, catalogue
@@ -201,3 +202,21 @@ def test_a_moved_folder_is_reported_with_no_torch_git_or_data(results, tmp_path_
     page = (elsewhere / "results" / "report.html").read_text()
     assert "25.00 ± 1.58" in page and "closes the gap" in page
     assert [address[:5] for address in re.findall(r'(?:src|href)="(.*?)"', page)] == ["#goya", "data:", "data:"]
+
+
+def test_a_series_has_one_colour_in_all_figures_of_a_table():
+    options = api.Options(results=ROOT / "results", scale="small")
+    for scores in api.scores(["goyal-table1", "keskar-table2", "you-table7"], options):
+        colours = {}
+        for sheet in figures.sheets(scores):
+            for legend in figures.draw(sheet).findobj(Legend):
+                drawn = [line.get_color() for line in legend.get_lines()]
+                assert len(set(drawn)) == len(drawn)
+                for text, colour in zip(legend.get_texts(), drawn, strict=True):
+                    assert colours.setdefault(text.get_text(), colour) == colour
+
+
+def test_the_report_lists_the_demo_as_small(tmp_path):
+    fake_run(tmp_path, TABLES["demo"]("paper").cells[0].spec, [20], data=SUBSET)
+    page = api.report(["demo"], api.Options(results=tmp_path)).read_text()
+    assert "<h2>Small scale</h2>" in page and "Full-size" not in page

@@ -59,7 +59,7 @@ def test_released_ids_never_change():
         "goyal-table1": "aad647d0253a",
         "you-table5": "9d3fa15cd780",
         "you-table6": "86cc03d0cf4e",
-        "you-table7": "24b0c09ec9cb",
+        "you-table7": "ae917582b61f",
     }
     assert {name: TABLES[name]("paper").cells[-1].spec.hash for name in pinned} == pinned
 
@@ -155,3 +155,28 @@ def test_a_misspelt_data_name_and_a_loop_of_parents_are_refused(tmp_path):
         load_run_file(run_file(tmp_path / "a.toml", "fashion_sample"), known_packs({}))
     with pytest.raises(UserError, match="loops"):
         load_run_file(run_file(tmp_path / "a.toml", "fashion-sample", parent="a.toml"), known_packs({}))
+
+
+def test_replacing_model_args_keeps_the_others_unless_the_model_changes():
+    spec = make_spec(model="mine:make", model_args={"depth": 2, "head": {"width": 3, "drop": 0.1}})
+    assert spec.replace(model_args={"head": {"width": 4}}).model_args == {"depth": 2, "head": {"width": 4, "drop": 0.1}}
+    assert spec.replace(model="resnet-tiny", model_args={"width": 8}).model_args == {"width": 8}
+    assert spec.replace(model_args={}).model_args == {}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"optimizer": {"name": name, "lr": 1}} for name in ("adamw", "radam", "lamb", "larc", "sgdw")),
+        {"schedule": {"decay": "cosine"}},
+        {"label_smoothing": 0.1},
+        {"mixup": 0.2},
+        {"precision": "float16"},
+        {"augmentation": "random-crop"},
+        {"model": "wrn-28-10"},
+    ],
+)
+def test_no_hint_offers_another_experiment(changes):
+    with pytest.raises(UserError, match="unknown") as refusal:
+        make_spec(**changes)
+    assert "did you mean" not in str(refusal.value)

@@ -11,6 +11,7 @@ from support import ROOT, cli, fake_run, run_file
 
 from largebatch import api
 from largebatch.errors import UserError
+from largebatch.report.figure_data import figure_data
 from largebatch.store import DataRecord
 
 SEED_NOISE = (0, 0.2, -0.2, 0.1, -0.1, 0.05, -0.05, 0.15)
@@ -136,3 +137,21 @@ def test_a_model_and_pack_of_ones_own_go_from_a_sweep_to_a_report(tmp_path, phot
     shutil.rmtree(file.parent)
     page = api.report(["sweep-net"], api.Options(results=tmp_path / "results")).read_text()
     assert "batch 128, sgd, sqrt" in page and "missing</td>" not in page
+
+
+def test_an_optimizer_at_chance_is_tuned_although_another_keeps_the_accuracy(tmp_path):
+    def error_of(spec):
+        return 90 if spec.optimizer.name == "lars" and spec.rates.peak > 2 else 10
+
+    _, trained = sweep(tmp_path, error_of, 3, batches=(128,), optimizers={"sgd": None, "lars": 4})
+    assert rates(trained, 128) == [0.1, 2, 4, 8, 16]
+
+
+def test_the_figure_sets_apart_a_target_that_few_seeds_reached(tmp_path):
+    sweep(tmp_path, lambda spec: 10 if spec.batch == 64 or (spec.batch, spec.seed) == (128, 0) else 30, 3)
+    (scores,) = api.scores(["sweep-my-run"], api.Options(results=tmp_path))
+    data = figure_data(scores, scores.table.plots[0])
+    costs = {(point.x, point.line, point.seeds) for point in data.points if "accuracy" not in point.quantity}
+    assert costs == {(64, "measured", 3), (128, "measured in some seeds", 1)}
+    (remark,) = data.remarks
+    assert remark.endswith("cells have no value: short of the target.")

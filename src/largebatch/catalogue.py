@@ -1,8 +1,9 @@
 """Names and sizes of the built-in parts, known without importing torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -21,18 +22,29 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
-class ResNetArgs(Settings):
+class Arguments(Settings):
+    """A built-in network's `model_args`."""
+
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        """From the footprint with the default arguments, to that with these."""
+        return usual
+
+
+class ResNetArgs(Arguments):
     stride: Literal["3x3", "1x1"] = "3x3"
     zero_gamma: bool = True
     flavor: Literal["goyal", "caffe"] = "goyal"
 
 
-class TinyResNetArgs(Settings):
+class TinyResNetArgs(Arguments):
     width: int = Field(16, ge=1, le=1024)
     zero_gamma: bool = True
 
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        return usual.widened(self.width / 16)
 
-class AlexNetArgs(Settings):
+
+class AlexNetArgs(Arguments):
     dropout: float = Field(0.5, ge=0, lt=1)
 
 
@@ -40,13 +52,21 @@ class AlexNetBNArgs(AlexNetArgs):
     bn_position: Literal["input", "output"] = "input"
     outputs: int | None = Field(None, ge=1, le=100_000)  # at least this many, however few classes the data has
 
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        further_weights = 4097 * max(0, (self.outputs or 0) - 1000)
+        activations = usual.activations * 6 // 5 if self.bn_position == "output" else usual.activations
+        return Footprint(usual.parameters + further_weights, activations, usual.flops + 6 * further_weights)
 
-class TinyAlexNetArgs(Settings):
+
+class TinyAlexNetArgs(Arguments):
     norm: Literal["lrn", "bn"] = "bn"
     dropout: float = Field(0.25, ge=0, lt=1)
 
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        return replace(usual, activations=usual.activations + 2 * image_size**2 * (self.norm == "lrn"))
 
-class DetectorArgs(Settings):
+
+class DetectorArgs(Arguments):
     max_size: int = Field(ge=32, le=8192)  # of the longer edge; the spec fills in 5/3 of the image size
     frozen_stages: int = Field(2, ge=0, le=5)  # the stem is the first
     proposals: int = Field(2000, ge=1, le=100_000)  # per image, in training
@@ -54,10 +74,21 @@ class DetectorArgs(Settings):
     test_proposals: int = Field(1000, ge=1, le=100_000)
     detections: int = Field(100, ge=1, le=10_000)
 
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        area = self.max_size / (image_size * 5 // 3)
+        return replace(usual, activations=round(usual.activations * area), flops=round(usual.flops * area))
+
 
 class MaskRCNNArgs(DetectorArgs):
     stride: Literal["3x3", "1x1"] = "3x3"
     flavor: Literal["goyal", "caffe"] = "goyal"
+
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        """Counted from the layers' shapes. Frozen stages beyond the usual two only leave room to spare."""
+        sized = super().resize(usual, image_size)
+        per_pixel = sum((40, 130)[self.frozen_stages :])  # of the stem and the first stage, where they train
+        further = per_pixel * image_size * self.max_size + 160_000 * max(0, self.rois - 512)
+        return replace(sized, activations=sized.activations + further)
 
 
 class TinyMaskRCNNArgs(DetectorArgs):
@@ -67,6 +98,9 @@ class TinyMaskRCNNArgs(DetectorArgs):
     rois: int = Field(32, ge=4, le=100_000)
     test_proposals: int = Field(32, ge=1, le=100_000)
     detections: int = Field(10, ge=1, le=10_000)
+
+    def resize(self, usual: "Footprint", image_size: int) -> "Footprint":
+        return super().resize(usual, image_size).widened(self.width / 16)
 
 
 @dataclass(frozen=True)
@@ -81,6 +115,15 @@ class Footprint:
         """Without a backward pass, a layer's inputs are freed as it ends. The widest holds well under half."""
         return replace(self, activations=self.activations // 2 + 1)
 
+    def widened(self, factor: float) -> "Footprint":
+        """A tiny ResNet with `factor` times the channels. Its block's share grows with the square of that."""
+
+        def grown(count: int, inner: float) -> int:
+            return round(count * factor * (1 + inner * (factor - 1)))
+
+        activations = round(self.activations * (1 + 6 * factor) / 7)  # a seventh is the image itself
+        return Footprint(grown(self.parameters, 0.36), activations, grown(self.flops, 0.92))
+
     def bytes_needed(self, images: int, activation_bytes: int) -> int:
         # Weights, gradients, two optimizer buffers and a spare; a third more activations as workspace.
         return 5 * self.parameters * max(4, activation_bytes) + images * self.activations * activation_bytes * 4 // 3
@@ -88,7 +131,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Network:
-    args: type[Settings]
+    args: type[Arguments]
     parameters: int  # with the default arguments, for the data of its tables
     activations_per_pixel: int
     flops_per_pixel: int
@@ -98,9 +141,10 @@ class Network:
     backbones: tuple[str, ...] = ()  # of a detector: the classifiers whose weights it can start from
     image_size: int = 0  # a detector's default shorter edge
 
-    def footprint(self, image_size: int) -> Footprint:
+    def footprint(self, image_size: int, arguments: Mapping[str, Any] | None = None) -> Footprint:
         pixels = 1 if self.image_sizes == ANY_SIZE else image_size**2
-        return Footprint(self.parameters, self.activations_per_pixel * pixels, self.flops_per_pixel * pixels)
+        usual = Footprint(self.parameters, self.activations_per_pixel * pixels, self.flops_per_pixel * pixels)
+        return self.args.model_validate(arguments).resize(usual, image_size) if arguments else usual
 
 
 ALEXNET_SIZES = range(224, 228)  # its dense layers fit no others
@@ -113,17 +157,17 @@ NETWORKS = {
     "alexnet-caffe": Network(AlexNetArgs, 60_965_224, 51, 80_000, ALEXNET_SIZES, (1 / 255,)),
     "alexnet-bn": Network(AlexNetBNArgs, 60_965_224, 30, 80_000, ALEXNET_SIZES, (256 / 255,)),
     "alexnet-two-tower": Network(AlexNetArgs, 60_965_224, 51, 80_000, ALEXNET_SIZES, (1 / 255,)),
-    "alexnet-one-tower": Network(Settings, 61_838_248, 38, 98_000, ALEXNET_SIZES, (1 / 255,)),
-    "hoffer-alexnet": Network(Settings, 61_110_184, 22, 83_500, ALEXNET_SIZES, single_values_up_to=4096),
-    "hoffer-f1": Network(Settings, 1_462_794, 9_320, 8_730_000, ANY_SIZE, single_values_up_to=4096),
-    "hoffer-c1": Network(Settings, 1_388_490, 156, 171_000, CIFAR_SIZE, single_values_up_to=4096),
-    "keskar-f1": Network(Settings, 1_462_794, 9_320, 8_730_000, ANY_SIZE, single_values_up_to=4096),
-    "keskar-f2": Network(Settings, 2_780_085, 12_300, 16_600_000, ANY_SIZE, single_values_up_to=4096),
-    "keskar-c1": Network(Settings, 1_757_834, 226, 192_000, CIFAR_SIZE, single_values_up_to=4096),
-    "vgg-cifar": Network(Settings, 14_991_946, 939, 1_840_000, CIFAR_SIZE, single_values_up_to=4096),
-    "resnet-44": Network(Settings, 661_338, 833, 571_000),
-    "wrn-16-4": Network(Settings, 2_777_674, 1_080, 2_470_000),
-    "dense-tiny": Network(Settings, 55_306, 1_210, 329_000, ANY_SIZE, single_values_up_to=4096),
+    "alexnet-one-tower": Network(Arguments, 61_838_248, 38, 98_000, ALEXNET_SIZES, (1 / 255,)),
+    "hoffer-alexnet": Network(Arguments, 61_110_184, 22, 83_500, ALEXNET_SIZES, single_values_up_to=4096),
+    "hoffer-f1": Network(Arguments, 1_462_794, 9_320, 8_730_000, ANY_SIZE, single_values_up_to=4096),
+    "hoffer-c1": Network(Arguments, 1_388_490, 156, 171_000, CIFAR_SIZE, single_values_up_to=4096),
+    "keskar-f1": Network(Arguments, 1_462_794, 9_320, 8_730_000, ANY_SIZE, single_values_up_to=4096),
+    "keskar-f2": Network(Arguments, 2_780_085, 12_300, 16_600_000, ANY_SIZE, single_values_up_to=4096),
+    "keskar-c1": Network(Arguments, 1_757_834, 226, 192_000, CIFAR_SIZE, single_values_up_to=4096),
+    "vgg-cifar": Network(Arguments, 14_991_946, 939, 1_840_000, CIFAR_SIZE, single_values_up_to=4096),
+    "resnet-44": Network(Arguments, 661_338, 833, 571_000),
+    "wrn-16-4": Network(Arguments, 2_777_674, 1_080, 2_470_000),
+    "dense-tiny": Network(Arguments, 55_306, 1_210, 329_000, ANY_SIZE, single_values_up_to=4096),
     "resnet-tiny": Network(TinyResNetArgs, 12_810, 7, 1850),
     "alexnet-tiny": Network(TinyAlexNetArgs, 40_000, 7, 2100),
     # A detector's counts are per square of the shorter edge, for the longest image.

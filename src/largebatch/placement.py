@@ -43,7 +43,7 @@ class Placement:
 
 def place(spec: RunSpec, profile: Profile, ranks: int | None = None, micro_batch: int | None = None) -> Placement:
     """As many ranks as the profile allows and the run can use, unless `ranks` says how many."""
-    footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
+    footprint = spec.footprint
     if footprint and profile.gpus_per_node and profile.gpu_memory_gb:
         check_group_fits(spec, footprint, int(profile.gpu_memory_gb * GIB))
     if micro_batch is not None and spec.measure:

@@ -37,7 +37,7 @@ class Settings(BaseModel):
     def explain_unknown(cls, key: str) -> str:
         homes = {name: home for name, home in cls.homes().items() if name not in cls.model_fields}
         meant = nearest(key, [*cls.model_fields, *homes])
-        if meant in homes:
+        if meant and meant in homes:
             return f"{key!r} is no field here; {meant!r} belongs {homes[meant]}"
         return unknown("field", key, cls.model_fields)
 

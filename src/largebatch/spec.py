@@ -179,6 +179,12 @@ class RunSpec(Section):
         """The run that trains: this one, or the one that it measures."""
         return self.parents[0] if self.measure else self
 
+    def replace(self, **changes: Any) -> Self:
+        """`model_args` too changes only the arguments that it names, unless it is empty or the model changes."""
+        if changes.get("model_args") and changes.get("model", self.model) == self.model:
+            changes["model_args"] = _merged(self.model_args, changes["model_args"])
+        return super().replace(**changes)
+
     def measured(self, measure: Measure, group: int | None = None, other: "RunSpec | None" = None) -> "RunSpec":
         """The run that measures this one's final weights, with BN over `group` images or else as in training."""
         return self.replace(
@@ -240,6 +246,11 @@ class RunSpec(Section):
             # Under LARS a tensor grows only in proportion to its own norm, so it must not start at zero.
             defaults["zero_gamma"] = not self.optimizer.adapts("norm")
         return self.network.args.model_validate(defaults | self.model_args).model_dump(exclude_none=True)
+
+    @property
+    def footprint(self) -> catalogue.Footprint | None:
+        """None for an outside model, which has to be tried."""
+        return self.network.footprint(self.transform.image_size, self.arguments) if self.network else None
 
     @property
     def rates(self) -> Rates:
@@ -341,6 +352,12 @@ class RunSpec(Section):
             if section:
                 values[name]["name"] = section.name
         return values | dict(zip(PARENT_FIELDS, (each.as_given() for each in self.parents), strict=False))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping) and new:
+        return {**old, **{name: _merged(old.get(name), value) for name, value in new.items()}}
+    return new
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

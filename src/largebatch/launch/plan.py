@@ -177,8 +177,7 @@ def make_plan(
                 pack_fingerprint=header_of(request.pack).fingerprint if request.pack else None,
                 model_files=request.model_files,
             )
-            footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
-            runs[run.id] = PlannedRun(task, label, data, footprint, setup, request.as_recorded)
+            runs[run.id] = PlannedRun(task, label, data, spec.footprint, setup, request.as_recorded)
         runs[run.id] = _also_for(runs[run.id], request, asked_from)
         return runs[run.id]
 

@@ -14,7 +14,7 @@ class Slots:
         spec = task.spec
         if spec.network is None or spec.timing or task.placement.ranks > 1:
             return self.whole
-        activations = spec.batch * spec.network.footprint(spec.transform.image_size).activations
+        activations = spec.batch * spec.network.footprint(spec.transform.image_size, spec.arguments).activations
         return 1 if activations < 2 * MIN_GPU_WORK else self.whole
 
     def for_task(self, task: Task) -> list[int]:

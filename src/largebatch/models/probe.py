@@ -45,7 +45,7 @@ def traits_of(spec: RunSpec, header: Header) -> Traits:
     channels = max(header.channels, len(transform.mean or ()), len(transform.std))
     if spec.network:
         form = Form(3 if spec.model in IMAGENET_NETWORKS or spec.detects else channels, one_group=spec.detects)
-        return Traits(form, spec.network.footprint(transform.image_size))
+        return Traits(form, spec.network.footprint(transform.image_size, spec.arguments))
     failures: dict[int, Exception] = {}
     # Grey images are repeated for a model that wants colour. Code that calls `view` may need the plain layout.
     counts = [header.channels] if header.features else sorted({channels, 3}) if spec.own_model else [3]

@@ -27,7 +27,10 @@ def recipe(scale: Scale) -> RunSpec:
         augmentation="resized-crop",
         interpolation="bicubic",
         optimizer=SGD(lr=0.1, nesterov=True, weight_decay=1e-4, no_decay=("norm",)),
-        schedule=Schedule(scaling="linear", base_batch=256, decay="step", milestones=(30, 60, 80)),
+        # `at_batch` turns the warm-up on.
+        schedule=Schedule(
+            scaling="linear", base_batch=256, warmup="none", warmup_epochs=5, decay="step", milestones=(30, 60, 80)
+        ),
     )
     if scale != "small":
         return paper
@@ -38,7 +41,7 @@ def recipe(scale: Scale) -> RunSpec:
         epochs=12,
         augmentation="none",
         optimizer={"lr": 0.025},
-        schedule={"base_batch": 64, "milestones": (4, 8, 10)},
+        schedule={"base_batch": 64, "warmup_epochs": 2, "milestones": (4, 8, 10)},
     )
 
 
@@ -47,9 +50,9 @@ def large_batch(scale: Scale) -> int:
 
 
 def at_batch(base: RunSpec, batch: int, warmup: str = "gradual") -> RunSpec:
-    """Batches above the base one warm up, from its rate."""
+    """Batches above the base one warm up from its rate, for the `warmup_epochs` of its schedule."""
     kind = warmup if batch > base.batch else "none"
-    return base.replace(batch=batch, schedule={"warmup": kind, "warmup_epochs": 5 if base.epochs == 90 else 2})
+    return base.replace(batch=batch, schedule={"warmup": kind})
 
 
 def _cell(row: str, spec: RunSpec, scale: Scale, value: Published | None, series: str | None = None) -> Cell:

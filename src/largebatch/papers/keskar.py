@@ -31,6 +31,7 @@ class Network:
     small: RunSpec
     large_batch: int
     seeds: int
+    figure_seeds: int  # the paper's figures draw one trial
     scoring_group: int  # the images over which BN normalises in every measurement
 
     def at(self, batch: int) -> RunSpec:
@@ -62,7 +63,9 @@ def networks(scale: Scale, *names: str) -> list[Network]:
         )
         counts = DATA_SETS[data].counts
         assert counts
-        return Network(name, spec, counts[0] // 10, *((3, 2048) if scale == "small" else (5, 5000)))
+        if scale == "small":
+            return Network(name, spec, counts[0] // 10, seeds=3, figure_seeds=3, scoring_group=2048)
+        return Network(name, spec, counts[0] // 10, seeds=5, figure_seeds=1, scoring_group=5000)
 
     if scale == "small":
         return [network("F1-tiny", "dense-tiny", "fashion-sample", 100)]
@@ -180,9 +183,14 @@ def figure2(scale: Scale) -> Contents:
 def _path(scale: Scale, measure: Interpolation) -> Contents:
     ends = {"beyond SB": metrics.LOSS_AT_PATH_START, "beyond LB": metrics.LOSS_AT_PATH_END}
     cells = [
-        Cell(each.name, column, each.small.measured(measure, each.scoring_group, each.methods["LB"]), seeds, metric)
+        Cell(
+            each.name,
+            column,
+            each.small.measured(measure, each.scoring_group, each.methods["LB"]),
+            each.figure_seeds,
+            metric,
+        )
         for each in networks(scale)
-        for seeds in [3 if scale == "small" else 1]  # the paper draws one pair
         for column, metric in ends.items()
     ]
     label = "α (0: small batch, 1: large batch)"
@@ -201,9 +209,8 @@ def figure7(scale: Scale) -> Contents:
 
 
 def _series_cells(each: Network, label: str, x: int, made: list[Cell]) -> list[Cell]:
-    """Cells of a figure that has a row for each x. The paper draws one trial."""
-    seeds = 1 if each.seeds == 5 else each.seeds
-    return [replace(cell, row=f"{each.name}, {label}", x=x, panel=each.name, seeds=seeds) for cell in made]
+    """Cells of a figure that has a row for each x."""
+    return [replace(cell, row=f"{each.name}, {label}", x=x, panel=each.name, seeds=each.figure_seeds) for cell in made]
 
 
 @PAPER.defines("figure4", "Figure 4: test accuracy and sharpness against batch size")

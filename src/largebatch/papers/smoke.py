@@ -25,9 +25,10 @@ def smoke_spec(spec: RunSpec) -> RunSpec:
     batch = 8
     if spec.detects:
         batch = min(batch, spec.batch + spec.batch % 2)
-        spec = spec.replace(
+        arguments = {name: value for name, value in spec.model_args.items() if name != "max_size"}
+        spec = spec.replace(model_args={}).replace(
             image_size=min(spec.transform.image_size, DETECTOR_IMAGE_SIZE),
-            model_args={name: value for name, value in spec.model_args.items() if name != "max_size"} | DETECTOR_ARGS,
+            model_args=arguments | DETECTOR_ARGS,
             optimizer={"clip_norm": 1.0},  # after two steps, a backbone's BN statistics do not fit its weights
         )
     return spec.replace(

@@ -1,7 +1,7 @@
 """A table is data, and the only definition of its grid. Launching and reporting read the same cells."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -18,6 +18,11 @@ SCALES: tuple[Scale, ...] = ("paper", "small", "smoke")
 MAX_SEEDS = 1000
 NAMED_RUNS = "named runs"  # the source of a table that was made from run files or ids
 KINDS_BY_LOG = {"measure": "a measure", "timing": "a timing", "calculated": "a timing"}
+SHARED_WITH_PARENT = (
+    *("model", "model_args", "revision", "precision", "seed"),
+    *("data", "train_images", "val_images", "image_size", "mean", "std"),
+)
+PAPERS_NETWORK = re.compile(r"ResNet-\d+|the AlexNets|AlexNet(-BN)?|Mask R-CNN")
 USUAL_PLOTS: tuple[Plot, ...] = (Points(), Curves())
 
 
@@ -61,6 +66,26 @@ def _with_later_seed(spec: RunSpec, offset: int) -> RunSpec:
         return spec
     parents = zip(PARENT_FIELDS, (_with_later_seed(each, offset) for each in spec.parents), strict=False)
     return spec.replace(seed=spec.seed + offset, **dict(parents))
+
+
+def _with_changes(spec: RunSpec, changes: Mapping[str, Any]) -> RunSpec:
+    """A parent keeps its own recipe. It follows a change to what it shares with the run, such as the model or data."""
+    parent = spec.parent
+    if parent is None or "parent" in changes:
+        return spec.replace(**changes)
+    shared = ("precision", "seed") if spec.transfers else SHARED_WITH_PARENT
+    followed = {
+        name: changes[name] for name in shared if name in changes and getattr(parent, name) == getattr(spec, name)
+    }
+    return spec.replace(parent=_with_changes(parent, followed), **changes)
+
+
+def _models(cells: list[Cell]) -> list[str]:
+    return list(dict.fromkeys(cell.spec.model for cell in cells))
+
+
+def _with_networks_of(cells: list[Cell], title: str) -> str:
+    return PAPERS_NETWORK.sub(" and ".join(_models(cells)), title)
 
 
 @dataclass(frozen=True)
@@ -108,6 +133,15 @@ class Table:
                 raise UserError(f"table {self.name}: the metric {cell.metric.name} of {cell.place} is none of {kind}")
 
     @property
+    def heading(self) -> str:
+        """The title, with the networks that really train at this scale."""
+        if self.scale == "paper":
+            return self.title
+        title = _with_networks_of(self.cells, self.title) if self.scale == "small" else self.title
+        unnamed = [model for model in _models(self.cells) if model not in title and self.scale == "small"]
+        return f"{title} ({', '.join([f'{self.scale} scale', *unnamed])})"
+
+    @property
     def file_stem(self) -> str:
         return self.name if self.scale == "paper" else f"{self.name}-{self.scale}"
 
@@ -128,17 +162,18 @@ class Table:
         return replace(self, cells=[replace(cell, seeds=seeds) for cell in self.cells])
 
     def edited(self, name: str, **changes: Any) -> Self:
-        """The same grid with `changes` to every run that trains. It is no longer the paper's, so has no published
-        values."""
+        """The same grid with `changes` to each cell's run, or to the run that it measures. It is no longer the
+        paper's, so has no published values."""
 
         def edit(spec: RunSpec) -> RunSpec:
             if not spec.measure:
-                return spec.replace(**{"parent": spec.parent and edit(spec.parent), **changes})
+                return _with_changes(spec, changes)
             parent, *other = map(edit, spec.parents)
             return parent.measured(spec.measure, spec.group, *other)
 
         cells = [replace(cell, spec=edit(cell.spec), published=None) for cell in self.cells]
-        return replace(self, name=name, title=f"{self.title} (edited)", cells=cells)
+        title = _with_networks_of(cells, self.title) if "model" in changes else self.title
+        return replace(self, name=name, title=f"{title} (edited)", cells=cells)
 
     def smoke(self) -> Self:
         """Each cell's real network, transforms and optimizer, for two steps of eight images."""

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from largebatch.report.scores import Score, Scores
 
 MEASURED, PUBLISHED, FIT = "measured", "published", "fit"
 SHARED, PREDICTED = "measured on shared cores", "predicted"
+PARTIAL = "measured in some seeds"
+PENDING = {"missing", "unfinished", "superseded"}  # the states in which training can still bring a value
 
 
 class Point(NamedTuple):
@@ -39,9 +41,9 @@ class FigureData:
 def figure_data(scores: Scores, plot: Plot) -> FigureData:
     diverged = dict.fromkeys(_name(score, scores) for score in scores.cells if "diverged" in score.states)
     remarks = [f"Diverged in some or all seeds: {'; '.join(diverged)}."] if diverged else []
-    valueless = (score for score in scores.cells if not score.values and score.predicted is None)
-    if absent := sum("diverged" not in score.states for score in valueless):
-        remarks.append(f"{absent} of {len(scores.cells)} cells have no value yet.")
+    valueless = [score for score in scores.cells if not score.values and score.predicted is None]
+    causes = Counter(_why_valueless(score) for score in valueless if "diverged" not in score.states)
+    remarks += [f"{count} of {len(scores.cells)} cells {cause}." for cause, count in causes.items()]
     if isinstance(plot, Points):
         cells = [score for score in scores.cells if score.cell.metric.name in plot.only or not plot.only]
         logarithmic = {score.cell.metric.label for score in cells if score.cell.metric.name in plot.logarithmic}
@@ -54,6 +56,12 @@ def figure_data(scores: Scores, plot: Plot) -> FigureData:
             point for panel, series, score in _lines(scores, plot) for point in _curves(panel, series, score, plot)
         ]
     return FigureData(plot, points, logarithmic, remarks)
+
+
+def _why_valueless(score: Score) -> str:
+    if PENDING.intersection(score.states) or not score.states:
+        return "have no value yet"
+    return f"have no value: {', '.join(dict.fromkeys(score.states))}"
 
 
 def _name(score: Score, scores: Scores) -> str:
@@ -70,7 +78,9 @@ def _cell(score: Score, plot: Points) -> Iterator[Point]:
     where = (cell.panel, cell.metric.label, cell.series or cell.column)
     if score.mean is not None:
         spread = score.std or 0
-        line = SHARED if score.shared_cores else MEASURED
+        # Seeds that diverged or fell short of a target leave the others' mean too good.
+        failed = set(score.states) - PENDING - {"finished"}
+        line = PARTIAL if failed else SHARED if score.shared_cores else MEASURED
         yield Point(*where, line, x, score.mean, score.mean - spread, score.mean + spread, len(score.values))
     if score.predicted is not None and not isinstance(x, str):
         yield Point(*where, PREDICTED, x, score.predicted, score.predicted, score.predicted, None)

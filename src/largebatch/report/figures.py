@@ -22,7 +22,18 @@ from largebatch.files import write_text
 from largebatch.papers.plots import Curves, Points
 from largebatch.profile import usable_cores
 from largebatch.report import style, tables
-from largebatch.report.figure_data import FIT, MEASURED, PREDICTED, PUBLISHED, SHARED, FigureData, Point, figure_data
+from largebatch.report.colours import legends, series_by_panel, series_colours
+from largebatch.report.figure_data import (
+    FIT,
+    MEASURED,
+    PARTIAL,
+    PREDICTED,
+    PUBLISHED,
+    SHARED,
+    FigureData,
+    Point,
+    figure_data,
+)
 from largebatch.report.scores import Scores
 from largebatch.store import Store
 
@@ -32,11 +43,13 @@ PANEL_INCHES = (3.7, 3.1)
 FEW_POINTS = 20
 KEYS = {
     PUBLISHED: "Hollow: published.",
+    PARTIAL: "Faint: only some seeds have a value, and the others diverged or fell short.",
     SHARED: "Half filled: ranks shared cores (†).",
     PREDICTED: "Dashed with crosses: predicted or calculated.",
 }
 LOOKS: dict[str, dict[str, Any]] = {
     PUBLISHED: {"markerfacecolor": "none", "markersize": 10},
+    PARTIAL: {"alpha": 0.35},
     SHARED: {"fillstyle": "left", "markersize": 8},
     PREDICTED: {"marker": "x", "linestyle": "--", "linewidth": 1, "markersize": 5},
 }
@@ -51,14 +64,14 @@ class Sheet:
     title: str
     notes: list[str]
     data: FigureData
+    colours: dict[str, str]  # by series
 
 
 def sheets(scores: Scores) -> list[Sheet]:
     table = scores.table
-    return [
-        Sheet(table.file_stem + plot.suffix, table.title, scores.notes, figure_data(scores, plot))
-        for plot in table.plots
-    ]
+    figures = [figure_data(scores, plot) for plot in table.plots]
+    colours = series_colours(table, figures)
+    return [Sheet(table.file_stem + data.plot.suffix, table.heading, scores.notes, data, colours) for data in figures]
 
 
 def draw(sheet: Sheet) -> Figure:
@@ -71,9 +84,9 @@ def draw(sheet: Sheet) -> Figure:
     )
     down = max(1, -(-len(panels) // across))
     width = max(7.4, PANEL_INCHES[0] * across)
-    series = [list(dict.fromkeys(name for name, _ in lines)) for lines in panels.values()]
-    all_series = list(dict.fromkeys(name for names in series for name in names))
-    one_legend = len(all_series) <= max(map(len, series), default=0) + 1
+    series = series_by_panel(sheet.data)
+    all_series, *further_legends = legends(sheet.data)
+    one_legend = not further_legends
     footer = textwrap.fill(" ".join([_key(sheet.data), *sheet.data.remarks, *sheet.notes]), round(18 * width))
     height = 1.1 + PANEL_INCHES[1] * down + 0.12 * footer.count("\n")
     figure = Figure(figsize=(width, height), layout="constrained")
@@ -91,11 +104,11 @@ def draw(sheet: Sheet) -> Figure:
         if quantity in sheet.data.logarithmic and any(point.mean > 0 for points in lines.values() for point in points):
             axes.set_yscale("log")
             _plain_numbers(axes.yaxis)
-        _draw_panel(axes, lines, all_series if one_legend else names, sheet.data.plot)
+        _draw_panel(axes, lines, all_series if one_legend else names, sheet)
         if not one_legend and len(names) > 1:
-            axes.legend(*_legend(names, sheet.data.plot), fontsize=8)
+            axes.legend(*_legend(names, sheet), fontsize=8)
     if one_legend and len(all_series) > 1:
-        figure.legend(*_legend(all_series, sheet.data.plot), loc="outside right center")
+        figure.legend(*_legend(all_series, sheet), loc="outside right center")
     return figure
 
 
@@ -108,23 +121,24 @@ def _key(data: FigureData) -> str:
     return f"{styles}{'Dotted: the fit against ln(step). ' * (FIT in lines)}Bands: the range over seeds."
 
 
-def _legend(names: list[str], plot: Points | Curves) -> tuple[list[Line2D], list[str]]:
-    marked = isinstance(plot, Points)
+def _legend(names: list[str], sheet: Sheet) -> tuple[list[Line2D], list[str]]:
+    marked = isinstance(sheet.data.plot, Points)
     handles = [
-        Line2D([], [], color=style.colour(index, len(names)), marker=style.marker(index) if marked else None)
-        for index in range(len(names))
+        Line2D([], [], color=sheet.colours[name], marker=style.marker(index) if marked else None)
+        for index, name in enumerate(names)
     ]
     return handles, [textwrap.fill(name, 30) for name in names]
 
 
-def _draw_panel(axes: Axes, lines: Lines, names: list[str], plot: Points | Curves) -> None:
+def _draw_panel(axes: Axes, lines: Lines, names: list[str], sheet: Sheet) -> None:
+    plot = sheet.data.plot
     places = list(dict.fromkeys(point.x for points in lines.values() for point in points))
     named = any(isinstance(x, str) for x in places)
     for (name, line), points in lines.items():
         index = names.index(name)
         ordered = sorted((places.index(point.x) if named else float(point.x), *point[5:8]) for point in points)
         xs, means, lows, highs = map(list, zip(*ordered, strict=True))
-        look: dict[str, Any] = {"color": style.colour(index, len(names))}
+        look: dict[str, Any] = {"color": sheet.colours[name]}
         if isinstance(plot, Curves):
             second = any(line == each.columns[1][1] for each in plot.quantities if len(each.columns) > 1)
             look |= {"linestyle": ":" if line == FIT else "--" if second else "-", "linewidth": 1 if second else 1.4}

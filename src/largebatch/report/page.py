@@ -14,7 +14,7 @@ from largebatch.report.verdicts import AGREEMENT_RULE, CLAIM_RULE, Verdict, agre
 
 SCALES = {
     "paper": ("Full-size experiments", "Published values stand only here, beside runs on the papers' full data."),
-    "small": ("Small scale", "The same comparisons on the embedded data. They are not comparable with the papers."),
+    "small": ("Small scale", "Comparisons on the embedded data. They are not comparable with the papers."),
     "smoke": ("Smoke scale", "Two steps each, to show that the runs work."),
 }
 STYLE = """
@@ -68,11 +68,18 @@ def _counts(states: Iterable[str]) -> str:
     return ", ".join(f"{count} {state}" for state, count in sorted(Counter(filter(None, states)).items()))
 
 
+def _scale(scores: Scores) -> str:
+    """A table on the embedded data, such as the demo, is small at whichever scale it was asked for."""
+    table = scores.table
+    embedded = all(cell.spec.data_set.embedded for cell in table.cells)
+    return "small" if embedded and table.scale == "paper" else table.scale
+
+
 def _overview(scores: Scores) -> str:
     done = f"{sum(bool(score.values) for score in scores.cells)} of {len(scores.cells)}"
     claims = _counts(each.state for each in verdicts(scores) if each.evidence)
-    cells = [scores.table.scale, done, _counts(map(agreement, scores.cells)), claims]
-    link = f'<a href="#{scores.table.file_stem}">{escape(scores.table.title)}</a>'
+    cells = [_scale(scores), done, _counts(map(agreement, scores.cells)), claims]
+    link = f'<a href="#{scores.table.file_stem}">{escape(scores.table.heading)}</a>'
     return f'<th scope="row">{link}</th>' + "".join(f"<td>{escape(text)}</td>" for text in cells)
 
 
@@ -80,7 +87,7 @@ def _section(scores: Scores, images: list[bytes]) -> str:
     table, found = scores.table, verdicts(scores)
     untested = [each for each in found if not each.evidence]
     parts = [
-        f'<h3 id="{table.file_stem}">{escape(table.title)}</h3>',
+        f'<h3 id="{table.file_stem}">{escape(table.heading)}</h3>',
         _claims([each for each in found if each.evidence]),
         f"<details><summary>Claims without runs: {len(untested)}</summary>{_claims(untested)}</details>"
         if untested
@@ -88,7 +95,7 @@ def _section(scores: Scores, images: list[bytes]) -> str:
         _values(scores),
         *(f'<p class="note">{escape(text)}</p>' for text in [*tables.caption(scores), f"Name: {table.name}."]),
         *(
-            f'<img alt="Figure of {escape(table.title)}" src="data:image/svg+xml;base64,{encoded.decode()}">'
+            f'<img alt="Figure of {escape(table.heading)}" src="data:image/svg+xml;base64,{encoded.decode()}">'
             for encoded in map(base64.b64encode, images)
         ),
     ]
@@ -96,7 +103,7 @@ def _section(scores: Scores, images: list[bytes]) -> str:
 
 
 def write_page(all_scores: list[Scores], path: Path) -> Path:
-    ordered = sorted(all_scores, key=lambda scores: list(SCALES).index(scores.table.scale))
+    ordered = sorted(all_scores, key=lambda scores: list(SCALES).index(_scale(scores)))
     drawn = [[sheet for sheet in figures.sheets(scores) if sheet.data.points] for scores in ordered]
     images = iter(figures.for_each(figures.as_svg, [sheet for sheets in drawn for sheet in sheets]))
     columns = ["Table", "Scale", "Cells with values", "Against the paper", "Claims with runs"]
@@ -107,8 +114,8 @@ def write_page(all_scores: list[Scores], path: Path) -> Path:
     body += [f'<p class="note">{escape(text)}</p>' for text in (AGREEMENT_RULE, CLAIM_RULE)]
     scale = None
     for scores, sheets in zip(ordered, drawn, strict=True):
-        if scores.table.scale != scale:
-            heading, text = SCALES[scale := scores.table.scale]
+        if _scale(scores) != scale:
+            heading, text = SCALES[scale := _scale(scores)]
             body += [f"<h2>{heading}</h2>", f"<p>{escape(text)}</p>"]
         body.append(_section(scores, [next(images) for _ in sheets]))
     head = [

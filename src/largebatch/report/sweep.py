@@ -121,7 +121,7 @@ class Sweep:
         return max(2 * (baseline.std or 0), image) if self.search.tolerance is None else self.search.tolerance
 
     def _explore(self, scorer: Scorer, batch: int, baseline: Score) -> Finding:
-        """The rules' rates, and further ones for as long as the results fall short."""
+        """The rules' rates, and further ones for each optimizer whose results fall short."""
         families = [_distinct(_scaled(base, batch, rule) for rule in self.search.rules) for base in self.bases]
         tolerance = self._tolerance(baseline)
         for rounds in itertools.count():
@@ -130,9 +130,11 @@ class Sweep:
             best = max(scores, key=_mean)
             if self._doubt(baseline) or not all(map(_settled, scores)):
                 return Finding("undecided", best, scores)
-            if _mean(best) >= _mean(baseline) - tolerance:
-                break
-            further = [_neighbours(*pair) for pair in zip(families, scored, strict=True)]
+            short = [max(map(_mean, part)) < _mean(baseline) - tolerance for part in scored]
+            further = [
+                _neighbours(family, part) if falls_short else []
+                for family, part, falls_short in zip(families, scored, short, strict=True)
+            ]
             if not any(further):
                 break
             if rounds == FURTHEST_RATE:
@@ -212,7 +214,8 @@ def _with_optimizer(run: RunSpec, name: str, rate: float | None) -> RunSpec:
     start = run.rates.warmup_from if name == own.name else None
     schedule = {"scaling": "linear", "base_batch": run.batch, "warmup": run.schedule.warmup, "warmup_from": start}
     if name != own.name and name == "lars" and run.network:  # under LARS a γ of zero could hardly grow
-        run = run.replace(model_args={key: value for key, value in run.model_args.items() if key != "zero_gamma"})
+        others = {key: value for key, value in run.model_args.items() if key != "zero_gamma"}
+        run = run.replace(model_args={}).replace(model_args=others)
     return run.replace(optimizer=optimizer, schedule=schedule, ghost_batch=run.group, noise_every=None)
 
 

@@ -86,7 +86,7 @@ class Timings:
             return None
         steps_per_epoch = min(counts[0], spec.train_images or counts[0]) // spec.batch
         if metric.log == "calculated":
-            footprint = spec.network.footprint(spec.transform.image_size) if spec.network else None
+            footprint = spec.footprint
             tree = Placement(ranks=timing.ranks, all_reduce="halving-doubling")
             return totals(spec, tree, footprint, steps_per_epoch)[metric.column] if footprint else None
         work = self.model and self.model.works.get(kind_of(spec))
