@@ -72,6 +72,8 @@ def test_each_cell_runs_what_its_published_value_is_of():
             "last_bn_gamma": int(not spec.arguments.get("zero_gamma")),
             "eps": isinstance(measure, Sharpness) and measure.epsilon,
         }
+        if (spec.model, spec.optimizer.name) == ("resnet-50", "lars"):
+            del ours["lr"]  # a departure, with a test of its own
         assert all(float(setting[name]) == ours[name] for name in ours.keys() & setting.keys()), row
         ours = {
             "optimizer": spec.optimizer.name,

@@ -17,6 +17,7 @@ PAPER = Paper("you", "You et al.")
 REPORT, V3, MINUTES = "you2017_report", "you2017_v3", "you2018_minutes"
 COLUMN = "top-1 accuracy"
 SAME_ACCURACY = 1  # point. The report calls a loss of 0.5 none.
+OTHER_RATES = "LARS has the rates of recipes known to work at its trust of 0.001, which are not the printed ones."
 NORMS = {"weight_norm": "weight norm", "grad_norm": "gradient norm", "weight_to_grad_ratio": "weight / gradient"}
 
 
@@ -72,7 +73,9 @@ def _by_batch(
         if more:  # one metric for the whole table
             cells = [replace(cell, metric=FINAL_ACCURACY) for cell in cells]
         at = {int(entry.about["batch"]): cell for entry, cell in reversed(list(zip(values, cells, strict=True)))}
-        return Contents(cells, (_keeps(at[claimed], cells[0]),) if claimed else ())
+        departs = any((cell.spec.model, cell.spec.optimizer.name) == ("resnet-50", "lars") for cell in cells)
+        claims = (_keeps(at[claimed], cells[0]),) if claimed else ()
+        return Contents(cells, claims, notes=(OTHER_RATES,) if departs else ())
 
     return PAPER.defines(name, title)(contents)
 
