@@ -49,6 +49,7 @@ def prepared_with(text, folder):
 
 LISTS = {
     "class first": ["Label,File Name", *rows("{label},{image}")],
+    "class first, and no header": rows("{label},{image}"),
     "a column between": ["image,guess,class", *rows("{image},{other},{label}")],
     "an index": [",id,path,label", *rows("0,1,val\\{image},{label}")],
     "an empty cell before": ["note\timage\tclass\tguess", *rows("\t{image}\t{label}\t{other}")],

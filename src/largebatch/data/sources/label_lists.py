@@ -101,6 +101,8 @@ def _pairs(file: File, rows: list[Row]) -> list[tuple[str, str]]:
         columns = _named_columns(file, header)
         if columns:
             return [_under_header(file, header, columns, row) for row in rows[number + 1 :]]
+    if all(len(row.cells) == 2 and SUFFIX.search(row.cells[1]) and not SUFFIX.search(row.cells[0]) for row in rows):
+        return [(row.cells[1], row.cells[0]) for row in rows]
     for row in rows:
         # Tiny ImageNet's list has a box after each class. Numbers cannot be mistaken for a class that is a name.
         further = [cell for cell in row.cells[2:] if cell]
