@@ -18,6 +18,7 @@ from largebatch.models.probe import traits_of
 
 STEPS, BATCH, GROUP, CLASSES = 3, 12, 4, 7
 LR, DECAY = 0.05, 0.01
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 CASES = [*((kind, "per-step") for kind in zoo.ZOO), ("subclass", "per-group"), ("cumulative", "per-group")]
 
 

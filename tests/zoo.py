@@ -191,6 +191,10 @@ ZOO = {
     "timm-rms": lambda n: Net(n, timm_layer("RmsNorm2d")),
     "timm-evo-batch": lambda n: Net(n, timm_layer("EvoNorm2dB0")),
     "timm-evo-sample": lambda n: Net(n, timm_layer("EvoNorm2dS0", groups=2)),
+    "timm-evo-linear": lambda n: Net(
+        n, nn.Sequential(*(timm_layer("EvoNorm2dS0", groups=2, apply_act=act) for act in (True, False)))
+    ),
+    "scripted": lambda n: Net(n, torch.jit.script(bn())),
     "timm-frn": lambda n: Net(n, timm_layer("FilterResponseNormTlu2d")),
     "timm-grn": lambda n: Net(n, timm_layer("grn.GlobalResponseNorm", channels_last=False)),
     "odd-strides": odd_strides,

@@ -48,6 +48,8 @@ class Keyed(nn.Module):
 
 def use_keyed_dropout(model: nn.Module, context: PassContext) -> None:
     for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):  # its forward is compiled, and cannot be replaced
+            continue
         forward = type(module).forward
         name = f"{forward.__module__}.{forward.__qualname__}"
         if name in _DRAWN_DIMENSIONS and getattr(module, "mode", "row") == "row":

@@ -41,12 +41,14 @@ def norm_parameters(network: nn.Module, run: Callable[[], object]) -> frozenset[
             run()
     for hook in hooks:
         hook.remove()
-    found = calls.parameters
+    # One layer speaks for its class, since another may see a single pixel or have its normalisation turned off.
+    classes: set[type] = set()
     for layer, shape in shapes.items():
-        own = set(map(id, layer.parameters()))
         with suppress(TypeError, RuntimeError):  # it needs further arguments
-            if not own <= found and _normalises(layer, shape):
-                found |= own
+            if type(layer) not in classes and _normalises(layer, shape):
+                classes.add(type(layer))
+    layers = [layer for layer in network.modules() if type(layer) in classes or _is_scripted_norm(layer)]
+    found = calls.parameters | {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
     return frozenset(name for name, parameter in network.named_parameters() if id(parameter) in found)
 
 
@@ -54,6 +56,13 @@ def _is_leaf(layer: nn.Module) -> bool:
     """Whether it has parameters, and its children have none. A scripted layer takes no hooks."""
     own = len(list(layer.parameters(recurse=False)))
     return 0 < own == len(list(layer.parameters())) and not isinstance(layer, torch.jit.ScriptModule)
+
+
+def _is_scripted_norm(layer: nn.Module) -> bool:
+    """What it does cannot be observed, but it remembers which of torch's classes it was."""
+    return (
+        isinstance(layer, torch.jit.ScriptModule) and "Norm" in layer.original_name and hasattr(nn, layer.original_name)
+    )
 
 
 def _normalises(layer: nn.Module, shape: torch.Size) -> bool:

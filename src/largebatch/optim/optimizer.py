@@ -27,11 +27,11 @@ NORM_LAYERS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 def parameter_kinds(network: nn.Module, norms: Container[str] = ()) -> dict[str, str]:
     """Whether each trained parameter is a "norm", a "bias" or a "weight". `norms` names those of normalisation layers
     that are not torch's."""
-    kinds = {}
+    kinds, modules = {}, dict(network.named_modules())  # a scripted model has no get_submodule
     for name, parameter in network.named_parameters():
         owner, _, leaf = name.rpartition(".")
         if parameter.requires_grad:
-            is_norm = name in norms or isinstance(network.get_submodule(owner), NORM_LAYERS)
+            is_norm = name in norms or isinstance(modules[owner], NORM_LAYERS)
             is_bias = leaf == "bias" or leaf.endswith("_bias") or leaf.startswith("bias_")  # as in an LSTM
             kinds[name] = "norm" if is_norm else "bias" if is_bias else "weight"
     return kinds
@@ -65,10 +65,11 @@ class Optimizer:
         self.slots: dict[str, _Slot] = {}
         self.groups: dict[tuple[float, bool], list[_Slot]] = {}  # by weight decay and whether LARS adapts
         self._factors: dict[tuple[str, ...], Factors] = {}
+        weights = dict(network.named_parameters())
         for name, kind in parameter_kinds(network, norms).items():
             if only is not None and name not in only:
                 continue
-            weight = network.get_parameter(name)
+            weight = weights[name]
             state = [torch.zeros_like(weight)]
             if isinstance(settings, Adam):
                 state += [torch.zeros_like(weight), torch.zeros((), device=weight.device)]
