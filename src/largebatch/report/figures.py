@@ -43,13 +43,13 @@ PANEL_INCHES = (3.7, 3.1)
 FEW_POINTS = 20
 KEYS = {
     PUBLISHED: "Hollow: published.",
-    PARTIAL: "Faint: only some seeds have a value, and the others diverged or fell short.",
+    PARTIAL: "Filled grey: only some seeds have a value, and the others diverged or fell short.",
     SHARED: "Half filled: ranks shared cores (†).",
     PREDICTED: "Dashed with crosses: predicted or calculated.",
 }
 LOOKS: dict[str, dict[str, Any]] = {
     PUBLISHED: {"markerfacecolor": "none", "markersize": 10},
-    PARTIAL: {"alpha": 0.35},
+    PARTIAL: {"markerfacecolor": "0.9"},
     SHARED: {"fillstyle": "left", "markersize": 8},
     PREDICTED: {"marker": "x", "linestyle": "--", "linewidth": 1, "markersize": 5},
 }
