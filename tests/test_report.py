@@ -204,16 +204,17 @@ def test_a_moved_folder_is_reported_with_no_torch_git_or_data(results, tmp_path_
     assert [address[:5] for address in re.findall(r'(?:src|href)="(.*?)"', page)] == ["#goya", "data:", "data:"]
 
 
-def test_a_series_has_one_colour_in_all_figures_of_a_table():
-    options = api.Options(results=ROOT / "results", scale="small")
-    for scores in api.scores(["goyal-table1", "keskar-table2", "you-table7"], options):
-        colours = {}
-        for sheet in figures.sheets(scores):
-            for legend in figures.draw(sheet).findobj(Legend):
-                drawn = [line.get_color() for line in legend.get_lines()]
-                assert len(set(drawn)) == len(drawn)
-                for text, colour in zip(legend.get_texts(), drawn, strict=True):
-                    assert colours.setdefault(text.get_text(), colour) == colour
+def test_a_series_has_one_colour_in_all_figures_of_a_table(tmp_path):
+    """At the demo's smallest batch three methods are one run, so its curves meet the series in another order."""
+    for spec in {cell.spec.hash: cell.spec for cell in TABLES["demo"]("paper").cells}.values():
+        fake_run(tmp_path, spec, [20], data=SUBSET)
+    (scores,) = api.scores(["demo"], api.Options(results=tmp_path))
+    legends = [legend for sheet in figures.sheets(scores) for legend in figures.draw(sheet).findobj(Legend)]
+    colours = {}
+    for legend in legends:
+        for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True):
+            assert colours.setdefault(text.get_text(), line.get_color()) == line.get_color()
+    assert len(legends) > 1 and len(set(colours.values())) == len(colours) == 4
 
 
 def test_the_report_lists_the_demo_as_small(tmp_path):
