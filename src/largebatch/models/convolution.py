@@ -87,7 +87,7 @@ def by_space_to_depth(images: Tensor, weight: Tensor, bias: Tensor | None, strid
         edges = (before, columns * stride - width - before, before, rows * stride - height - before)
         padded = functional.pad(values, (*edges, 0, channels - values.shape[1]))
         squares = padded.unflatten(3, (columns, stride)).unflatten(2, (rows, stride)).permute(0, 2, 4, 3, 5, 1)
-        return squares.reshape(len(values), rows * columns, -1).mT.unflatten(2, (rows, columns))
+        return torch.unflatten(squares.reshape(len(values), rows * columns, -1).mT, 2, (rows, columns))
 
     rows, columns = ((side + 2 * padding - kernel) // stride + blocks for side in images.shape[2:])
     return functional.conv2d(folded(images, padding, rows, columns), folded(weight, 0, blocks, blocks), bias)

@@ -43,7 +43,8 @@ def grouped(values: Tensor, groups: int) -> Tensor:
 
     The groups are split off first, because Inductor takes any four dimensions for N x C x H x W and transposes them.
     """
-    return values.unflatten(0, (groups, -1)).movedim(2, -1).contiguous()
+    split: Tensor = values.unflatten(0, (groups, -1))
+    return split.movedim(2, -1).contiguous()
 
 
 def ungrouped(values: Tensor) -> Tensor:
