@@ -171,3 +171,26 @@ def test_such_a_pack_scores_as_the_whole_one_and_does_not_train(tmp_path):
         evaluate(Subject(spec, weights, alone, None), "train")
     with pytest.raises(UserError, match="only validation images"):
         api.plan([run_file(tmp_path / "run.toml", alone)], api.Options(results=tmp_path))
+
+
+IMAGE = jpeg(0)
+GUESSES = {
+    "numbered 1 to 1000": {f"val/{number}/ILSVRC2012_val_{number:08d}.JPEG": IMAGE for number in range(1, 1001)},
+    "named like shards": {
+        f"{split}/0000{shard}/{number}{suffix}": content
+        for split in ("train", "val")
+        for shard in range(2)
+        for number, word in enumerate([b"cat", b"a dog"])
+        for suffix, content in ((".jpg", IMAGE), (".txt", word))
+    },
+    "class NA, which usually means": {
+        **{f"val/{name}.jpg": IMAGE for name in "abc"},
+        "val_annotations.txt": lines(["a.jpg,cat", "b.jpg,NA", "c.jpg,dog"]),
+    },
+}
+
+
+@pytest.mark.parametrize("cause", GUESSES)
+def test_numbers_and_markers_that_may_be_no_classes_are_refused(cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        prepare(write(tmp_path / "source", GUESSES[cause]), tmp_path / "pack")

@@ -115,6 +115,6 @@ def test_a_tiff_is_not_rotated_either(orientation):
 def test_a_decoded_pack_serves_no_other_transform(tmp_path):
     packed(tmp_path, class_folders())
     prepare_decoded(tmp_path / "pack", Observer())
-    table = Table("t", "t", [Cell("a", "b", make_spec(data="imagenet", batch=8))])
+    table = Table("t", "t", [Cell("a", "b", make_spec(data="imagenet", batch=8))], "small")
     with pytest.raises(UserError, match="Name the original"):
         api.plan([table], api.Options(scale="small", data={"imagenet": decoded_path(tmp_path / "pack")}))

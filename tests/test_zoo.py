@@ -52,7 +52,8 @@ def batches(photo_pack):
 def plainly_trained(kind, bn_update, batches, dtype=torch.float64):
     """Per step, each group updates buffers of its own, which are then averaged. Per group, they take turns."""
     torch.manual_seed(0)
-    network = zoo.make(CLASSES, kind).to(dtype)
+    network = zoo.make(CLASSES, kind)
+    network = network.double() if dtype == torch.float64 else network
     if kind not in ("eval-in-function", "eval-part"):
         network.train()
     decayed = {"stem.weight", "head.weight", *zoo.DECAYED.get(kind, ())}

@@ -48,6 +48,23 @@ def per_channel(value):
     return nn.Parameter(torch.full((WIDTH, 1, 1), value))
 
 
+def without_momentum(layer, x):
+    momentum, layer.momentum = layer.momentum, 0.0
+    x = layer(x)
+    layer.momentum = momentum
+    return x
+
+
+class Spectral(nn.Module):
+    def __init__(self, learned=False):
+        super().__init__()
+        gains = torch.tensor([1j, 2 - 1j, 0.5, 1 + 3j]).view(WIDTH, 1, 1)
+        self.gains = nn.Parameter(gains) if learned else nn.Buffer(gains)
+
+    def forward(self, x):
+        return torch.fft.ifft2(torch.fft.fft2(x) * self.gains).abs()
+
+
 class AlwaysFrozen(nn.BatchNorm2d):
     def forward(self, x):
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)
@@ -197,6 +214,8 @@ ZOO = {
     "scripted": lambda n: Net(n, torch.jit.script(bn())),
     "timm-frn": lambda n: Net(n, timm_layer("FilterResponseNormTlu2d")),
     "timm-grn": lambda n: Net(n, timm_layer("grn.GlobalResponseNorm", channels_last=False)),
+    "momentum-in-forward": lambda n: Net(n, bn(), without_momentum),
+    "complex-buffer": lambda n: Net(n, Spectral()),
     "odd-strides": odd_strides,
     "as-strided": lambda n: Net(n, nn.Identity(), by_strides),
     "checkpoint": lambda n: Net(n, block(), lambda layer, x: checkpoint(layer, x, use_reentrant=False)),
@@ -262,6 +281,7 @@ UNFIT = {
     "other outputs after earlier": lambda n: Net(
         n, with_attributes(Scale(), own=np.random.default_rng(0)), lambda layer, x: x * layer.own.random()
     ),
+    "view_as_complex": lambda n: Net(n, Spectral(learned=True)),
     "set clip_norm": lambda n: with_clipping_hook(Net(n, Scale())),
     "buffers in evaluation": lambda n: Net(n, HandWrittenBN(), update_always),
     "'a', 'b'. Put them under": lambda n: Net(n, Scale(), wrap=lambda logits, _: {"a": logits, "b": logits}),

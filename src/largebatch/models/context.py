@@ -12,6 +12,7 @@ class PassContext:
     group: int
     keys: Tensor | None = None  # 32 random bits per image
     masks_drawn: int = 0
+    momentum_changed: bool = False  # whether the model has set a BN layer's momentum since it was built
     statistics: list[tuple[int, Tensor]] = field(default_factory=list)  # layer; groups x (mean, variance) x C
 
     @property

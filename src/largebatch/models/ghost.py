@@ -87,6 +87,7 @@ def by_chunks(inputs: Tensor, groups: int, weight: Tensor | None, bias: Tensor |
 class Ghost(_BatchNorm):
     context: PassContext
     layer: int
+    built_momentum: float
     kernel: Callable[..., Normalised] | None = None  # takes the place of the forms above
 
     def forward(self, input: Tensor) -> Tensor:
@@ -109,6 +110,8 @@ class Ghost(_BatchNorm):
     def record(self, statistics: Tensor) -> None:
         if self.track_running_stats and self.running_mean is not None:
             self.context.statistics.append((self.layer, statistics))
+            if self.momentum != self.built_momentum:
+                self.context.momentum_changed = True
 
 
 class _LocalNorm(nn.SyncBatchNorm):
@@ -135,7 +138,7 @@ def use_ghost_norm(model: nn.Module, context: PassContext) -> list[tuple[_BatchN
         for module in model.modules()
         if isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward and module.momentum is not None
     ]
-    for layer, (module, _) in enumerate(layers):
+    for layer, (module, momentum) in enumerate(layers):
         mix_in(module, Ghost)
-        vars(module).update(context=context, layer=layer)
+        vars(module).update(context=context, layer=layer, built_momentum=momentum)
     return layers

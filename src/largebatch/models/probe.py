@@ -67,6 +67,7 @@ def probe(spec: RunSpec, classes: int, form: Form) -> Traits:
     alone_form = replace(form, one_group=True)
     alone = _Trial(spec, classes, alone_form)
     if spec.own_model:
+        _require_real_parameters(alone)
         _require_no_memory(alone, _Trial(spec, classes, alone_form))
         alone.require_averageable_buffers()
     footprint, unused, reentrant = alone.measure()
@@ -86,6 +87,15 @@ def probe(spec: RunSpec, classes: int, form: Form) -> Traits:
     # A model that draws may skip layers, and the user's own may choose them by its input.
     unused = unused or not independent or spec.own_model
     return Traits(replace(form, one_group=not independent), footprint, unused, reentrant, norms)
+
+
+def _require_real_parameters(trial: "_Trial") -> None:
+    for name, parameter in trial.model.network.named_parameters():
+        if parameter.is_complex():
+            raise UserError(
+                f"model: in {trial.spec.model}, the parameter {name!r} is complex, and the optimizers take real ones. "
+                "Store torch.view_as_real of it, and call torch.view_as_complex in forward."
+            )
 
 
 def _require_no_memory(fresh: "_Trial", used: "_Trial") -> None:
@@ -264,7 +274,7 @@ class _Trial:
         first.sum().backward()
         drew = states != _generator_states() or masks != context.masks_drawn  # the latter in a recomputation
         normalised = [layer for layer, _ in context.statistics]
-        if drew or len(set(normalised)) < len(normalised) or buffers.differ_from(values):
+        if drew or context.momentum_changed or len(set(normalised)) < len(normalised) or buffers.differ_from(values):
             return False
         with torch.no_grad():
             return _agree(first[: self.group], self.forward(2, 1, 0)[-self.group :])

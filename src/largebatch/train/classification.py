@@ -40,7 +40,8 @@ class Classification(nn.Module):
         self.autocast_type = compute.autocast_type
         self.logistic, self.adversarial = spec.loss == "logistic", spec.adversarial
         self.unscored: Tensor | None = None
-        self.to(device, compute.weight_type)
+        # Unlike `to` with a type, these leave complex buffers complex.
+        (self.double() if compute.weight_type == torch.float64 else self.float()).to(device)
         # Those that the model may update for itself. Ghost BN updates none in a forward pass.
         self.own_buffers = Buffers(self.network if form.one_group else nn.Identity())
 

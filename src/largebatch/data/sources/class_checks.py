@@ -1,8 +1,9 @@
 """Whether the folders or archives that would become classes are classes, and not shards or groups of classes."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from largebatch.data.sources.known import SYNSET
@@ -18,6 +19,8 @@ SHARD = re.compile(
 NUMBERED_CLASS = re.compile(rf"{SYNSET.pattern}|(class|label|category)[\W_]*\d+", re.IGNORECASE)
 CONTAINERS = {"images", "imgs", "img", "jpegimages", "pictures", "photos", "data", "files", "labels", "annotations"}
 SIDECARS = (".json", ".cls", ".txt")  # WebDataset keeps each image's label in a file with the image's name
+PADDED_NUMBER = re.compile(r"0\d{3,}")
+MISSING_VALUES = {"na", "n/a", "#n/a", "nan", "null", "none", "-1", "-", "?"}
 SAMPLED_SIDECARS = 16  # in each folder
 SORT_THEM = "Sort the images into a folder for each class"
 
@@ -27,12 +30,29 @@ def check_not_shards(classes: Mapping[str, Folder]) -> None:
     if classes and all(name.lower() in CONTAINERS for name in classes):
         raise UserError(f"{some(classes)} holds images, and names no class. {SORT_THEM}; or, if it does, add --as-is.")
     shards = [name for name in classes if SHARD.fullmatch(name)]
+    if all(map(PADDED_NUMBER.fullmatch, classes)) and any(map(_has_captions, itertools.islice(classes.values(), 1))):
+        shards = list(classes)  # as img2dataset writes them
     archives = [name for name, folder in classes.items() if is_archive(folder) and not NUMBERED_CLASS.fullmatch(name)]
     alike = len({re.sub(r"\d+", "0", name) for name in archives}) == 1 and len(archives) > 1
     if alike or 2 * len(shards) > len(classes):
         raise UserError(
             f"{some([classes[name].name for name in (archives if alike else shards)])} are named like shards, which "
             f"are not classes. {SORT_THEM}; or, if these are the classes, add --as-is."
+        )
+
+
+def _has_captions(folder: Folder) -> bool:
+    """Whether its images have files beside them that do not settle their class."""
+    sidecars = _sidecars(list(folder.all_files()))[:SAMPLED_SIDECARS]
+    return bool(sidecars) and all(_label_in(sidecar) is None for sidecar in sidecars)
+
+
+def check_not_missing_values(classes: Collection[str], origin: str) -> None:
+    """For classes that only a list names. One more class would shift the numbers of the others."""
+    if markers := [name for name in classes if name.lower() in MISSING_VALUES]:
+        raise UserError(
+            f"{origin} gives some images the class {some(markers)}, which usually means that they have none. Remove "
+            "those images; or, if it is a class, add --as-is."
         )
 
 

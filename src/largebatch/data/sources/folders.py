@@ -6,7 +6,12 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
-from largebatch.data.sources.class_checks import check_not_nested, check_not_shards, check_sidecars
+from largebatch.data.sources.class_checks import (
+    check_not_missing_values,
+    check_not_nested,
+    check_not_shards,
+    check_sidecars,
+)
 from largebatch.data.sources.known import SYNSET
 from largebatch.data.sources.labels import Labels, find_labels, read_labels
 from largebatch.data.sources.search import Trail, search
@@ -74,12 +79,14 @@ def read_validation(trail: Trail, hints: Hints, observer: Observer) -> Source:
     folder = _unwrapped(_split_folder(trail[0], "val") or trail[0], "val")
     labels = read_labels(node_at(hints.labels)) if hints.labels else find_labels([folder, *trail])
     val = _validation_images(folder, (), labels.by_number, labels, observer)
+    val = _renamed(val, _synsets_of_numbers(val, labels, hints))
     wanted = _class_list(hints)
     if wanted:
         val = {name: val.get(name, []) for name in wanted}
     if not hints.as_is:
         check_not_shards(_class_folders(folder))
         check_not_nested({} if _loose(folder) else val)
+        check_not_missing_values(val.keys() - _class_folders(folder).keys(), labels.origin)
     return _labelled(val, {"train": {}, "val": val})
 
 
