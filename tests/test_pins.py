@@ -241,6 +241,20 @@ def test_a_run_from_another_results_folder_is_not_taken_for_its_namesake(cluster
     assert states(theirs.path, cluster) == {theirs.id: "of another model source"}
 
 
+def test_a_later_revision_in_another_target_excuses_no_edit(cluster):
+    write_net(3, "a/net.py")
+    write_net(3, "b/net.py")
+    files = [write_run("a/run.toml", revision=2), write_run("b/run.toml")]
+    cluster.train(files[1])
+    write_net(5, "b/net.py")
+    assert [run.state for run in api.status(files, cluster.options())] == ["missing", "other-model"]
+    with pytest.raises(UserError, match="has changed since"):
+        cluster.submit(*files)
+    grid = write_grid("b/grid.py", rows={"before": {}, "after": {"revision": 2}})
+    assert [run.state for run in cluster.status(grid, only="before")] == ["finished"]
+    assert [run.state for run in api.status([grid, files[1]], cluster.options())] == ["other-model", "missing"]
+
+
 def test_a_pack_that_is_swapped_is_not_trained_on(cluster, two_packs):
     shutil.copytree(two_packs[0], "pack")
     cluster.submit(write_run(model="dense-tiny", data="pack"))

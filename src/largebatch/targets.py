@@ -5,6 +5,7 @@ import os
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 from largebatch.catalogue import DATA_SETS
 from largebatch.errors import UserError, unknown
 from largebatch.launch.origins import Origin
-from largebatch.launch.plan import Wishes
+from largebatch.launch.plan import Wishes, mark_earlier
 from largebatch.papers import TABLES
 from largebatch.papers.table import MAX_SEEDS, NAMED_RUNS, SCALES, Cell, Scale, Table
 from largebatch.pins.record import edited_files, latest_revisions
@@ -83,14 +84,18 @@ class Grid:
     def is_run(self) -> bool:
         return self.table.source == NAMED_RUNS and not self.stored
 
+    @cached_property
+    def latest(self) -> dict[str, int]:
+        return latest_revisions(spec for cell in self.table.cells for spec in with_ancestors(cell.spec))
+
     def as_asked(self, options: Options) -> Table:
         return self.table if options.seeds is None else self.table.with_seeds(options.seeds)
 
     def request(self, cell: Cell, spec: RunSpec, packs: Mapping[str, Path]) -> Request:
         """For one of the cell's seeds."""
         if cell.place in self.located:
-            return self.located[cell.place].for_spec(spec)
-        request = request_for(spec, packs, self.folders or (Path.cwd(),))
+            return mark_earlier(self.located[cell.place].for_spec(spec), self.latest)
+        request = mark_earlier(request_for(spec, packs, self.folders or (Path.cwd(),)), self.latest)
         stored_data = None if request.pack else self.table.fingerprints.get(lineage(spec))
         request = replace(request, pinned_data=cell.fingerprint or stored_data)
         return request if self.folders else _as_recorded(request)
@@ -268,12 +273,11 @@ def origin_of(target: Target, options: Options) -> Origin:
 def with_other_models(grid: Grid, options: Options) -> Grid:
     """Mark, in each cell, the versions of the user's model that are not the one in the grid's folders."""
     store = options.store
-    latest = latest_revisions(spec for cell in grid.table.cells for spec in with_ancestors(cell.spec))
     cells = []
     for cell, asked in zip(grid.table.cells, grid.as_asked(options).cells, strict=True):
         if grid.folders and any(spec.own_model for spec in with_ancestors(cell.spec)):
             specs = [each for spec in (*cell.specs(), *asked.specs()) for each in with_ancestors(spec)]
-            current = [spec for spec in specs if spec.revision == latest[spec.model]]
+            current = [spec for spec in specs if spec.revision == grid.latest[spec.model]]
             runs = {run for spec in current for run in store.find(spec.hash)}
             digests = {each for run in runs if edited_files(run, grid.folders) for each in run.source_digests()}
             cell = replace(cell, other_models=tuple(sorted(digests)))

@@ -9,7 +9,6 @@ from largebatch.launch import own_model
 from largebatch.launch.own_model import CheckedModel, Source
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.pins.frozen import FrozenCopy
-from largebatch.pins.record import latest_revisions
 from largebatch.placement import GIB, check_group_fits
 from largebatch.store import AGAIN, Run, Store
 from largebatch.task import Task
@@ -95,15 +94,13 @@ def check_models(plan: Plan, workspace: Path) -> Models:
         return checked[key]
 
     runs, sources = [], {}
-    latest = latest_revisions(planned.task.spec for planned in plan.runs)
     for planned in plan.runs:
         task, spec = planned.task, planned.task.spec
         if spec.own_model:
-            needs_check = spec.revision == latest[spec.model] or not task.run.result()
+            to_check = planned.current if task.run.result() else (task, *planned.twins)
         else:
-            needs_check = not task.settled and bool(spec.backbone or not spec.network)
-        if needs_check:
-            models = [model_of(each) for each in (task, *planned.twins)]
+            to_check = (task,) if not task.settled and (spec.backbone or not spec.network) else ()
+        if models := [model_of(each) for each in to_check]:
             if spec.own_model:
                 sources[task.run.id] = [model.source for model in models if model.source]
             if plan.profile.gpus_per_node and plan.profile.gpu_memory_gb:

@@ -57,6 +57,19 @@ class Wishes:
         return ", ".join(f"{name} = {getattr(self, name)}" for name in given)
 
 
+class EarlierRevision(Request):
+    """Its own table, or its child, has a later revision of its model. So it stands for an earlier source."""
+
+
+def mark_earlier(request: Request, latest: Mapping[str, int]) -> Request:
+    """With its ancestors. `latest` holds the highest revision of each model in its table."""
+    spec = request.spec
+    highest = max(spec.revision, latest.get(spec.model, spec.revision))
+    parents = tuple(mark_earlier(parent, {**latest, spec.model: highest}) for parent in request.parents)
+    kind = EarlierRevision if spec.revision < highest else type(request)
+    return replace(kind(**vars(request)), parents=parents)
+
+
 @dataclass(frozen=True)
 class PlannedRun:
     task: Task
@@ -68,6 +81,7 @@ class PlannedRun:
     peers: tuple[Run, ...] = ()
     twins: tuple[Task, ...] = ()  # the same run, asked for from other folders, whose models may differ
     origins: tuple[Origin, ...] = ()
+    current: tuple[Task, ...] = ()  # those of the task and its twins that are not asked for as an earlier revision
 
     @property
     def stem(self) -> str:
@@ -182,7 +196,7 @@ def make_plan(
         return runs[run.id]
 
     for label, request in requests:
-        add(label, request, (origins or {}).get(label, ()))
+        add(label, mark_earlier(request, {}), (origins or {}).get(label, ()))
     return Plan(share_cores(list(runs.values()), profile), profile, store, list(obstacles), choices=wishes.choices)
 
 
@@ -193,6 +207,8 @@ def _also_for(planned: PlannedRun, request: Request, asked_from: Sequence[Origin
         return planned
     twin = replace(planned.task, module_folders=request.module_folders, model_files=request.model_files)
     twins = planned.twins if twin in (planned.task, *planned.twins) else (*planned.twins, twin)
+    if not isinstance(request, EarlierRevision) and twin not in planned.current:
+        planned = replace(planned, current=(*planned.current, twin))
     return replace(planned, twins=twins, peers=tuple(dict.fromkeys([*planned.peers, *request.peers])))
 
 

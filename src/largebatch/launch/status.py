@@ -13,7 +13,7 @@ from largebatch.launch.batch import PREFIX, Submitted, lanes_of
 from largebatch.launch.plan import Plan, PlannedRun
 from largebatch.launch.slurm import Job
 from largebatch.launch.watchdog import log_path
-from largebatch.pins.record import edited_files, latest_revisions
+from largebatch.pins.record import edited_files
 from largebatch.store import Run, Store, last_row, read_rows
 
 State = Literal["missing", "queued", "running", "stopped", "paused", "failed", "diverged", "finished", "other-model"]
@@ -82,15 +82,14 @@ def statuses(plan: Plan, model: Model | None = None) -> list[RunStatus]:
 
 def statuses_as_asked(plan: Plan) -> list[RunStatus]:
     """As `statuses`, but a run of another version of the user's model than the one asked for shows no result."""
-    latest = latest_revisions(planned.task.spec for planned in plan.runs)
     found = []
     edited: dict[Run, list[str]] = {}
     for planned, status in zip(plan.runs, statuses(plan), strict=True):
-        spec, run = planned.task.spec, planned.task.run
+        run = planned.task.run
         if status.step or status.state in (*ACTIVE, "finished", "diverged"):
             edited[run] = [name for parent in planned.task.parents for name in edited.get(parent, ())]
-            if spec.own_model and not planned.as_recorded and spec.revision == latest[spec.model]:
-                for task in (planned.task, *planned.twins):
+            if not planned.as_recorded:
+                for task in planned.current:
                     edited[run] += edited_files(run, task.module_folders)
         found.append(of_other_model(status, list(dict.fromkeys(edited[run]))) if edited.get(run) else status)
     return found
