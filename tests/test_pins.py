@@ -255,6 +255,24 @@ def test_a_later_revision_in_another_target_excuses_no_edit(cluster):
     assert [run.state for run in api.status([grid, files[1]], cluster.options())] == ["other-model", "missing"]
 
 
+def test_files_of_one_name_may_not_trade_their_contents(cluster):
+    def fill(folder, first, second):
+        write_net("(HERE / 'a/w.txt').read_text() + (HERE / 'b/w.txt').read_text()", f"{folder}/net.py")
+        write(f"{folder}/a/w.txt", first)
+        write(f"{folder}/b/w.txt", second)
+        return write_run(f"{folder}/run.toml")
+
+    cluster.submit(fill("one", 1, 2))
+    pin = read_json(only_run(RESULTS).path / "model.json")
+    with pytest.raises(UserError, match="the same id"):
+        cluster.submit("one/run.toml", fill("two", 2, 1))
+    with pytest.raises(UserError, match=r"has changed since.*a/w\.txt, b/w\.txt"):
+        cluster.submit("two/run.toml")
+    assert read_json(only_run(RESULTS).path / "model.json") == pin
+    cluster.submit("two/run.toml", same_model=True)
+    assert cluster.submit("one/run.toml").started == cluster.submit("two/run.toml").started == 0
+
+
 def test_a_pack_that_is_swapped_is_not_trained_on(cluster, two_packs):
     shutil.copytree(two_packs[0], "pack")
     cluster.submit(write_run(model="dense-tiny", data="pack"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 
 from largebatch.errors import UserError
@@ -38,13 +39,13 @@ class Models:
         for planned in self.plan.runs:
             for source in self.sources.get(planned.task.run.id, ()):
                 for run in _runs_sharing_model(planned, self.plan.store):
-                    if (run, source.digest) not in seen:
-                        seen.add((run, source.digest))
+                    if (run, source.copy.root) not in seen:
+                        seen.add((run, source.copy.root))
                         yield run, source
 
     def require_same(self, queued: Container[str]) -> None:
         for run_id, sources in self.sources.items():
-            if len({source.digest for source in sources}) > 1:
+            if any(one.pin.differences(other.pin) for one, other in combinations(sources, 2)):
                 folders = " and in ".join(f"/{source.copy.folders[0]}" for source in sources)
                 raise UserError(
                     f"the models in {folders} differ, but their runs have the same settings, and so the same id, "
@@ -73,7 +74,7 @@ class Models:
                 own_model.pin_source(run, source)
             # A copy whose linked files have changed, to a version that is now accepted, would be refused.
             outdated = run.frozen_model.exists() and FrozenCopy.of_run(run).changed_files() and not run.has_writer()
-            if run.id in starting or (outdated and source.digest in run.source_digests()):
+            if run.id in starting or (outdated and own_model.is_version_of(run, source)):
                 source.copy.install(run)
         for run, source in self._pairs():
             if own_model.differences(run, source) and (run.id in starting or is_bound(run, queued)):

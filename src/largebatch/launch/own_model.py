@@ -66,9 +66,14 @@ def check_model(task: Task, workspace: Path) -> CheckedModel:
 def differences(run: Run, source: Source) -> list[str]:
     """The files in which the source differs from the run's model."""
     pin = Pin.of_run(run)
-    if pin is None or source.digest in pin.digests:
+    if pin is None:
         return []
     return [source.locations.get(name, name) for name in pin.differences(source.pin)]
+
+
+def is_version_of(run: Run, source: Source) -> bool:
+    """The digest alone cannot tell: it stays when two files of one name trade their contents."""
+    return source.digest in run.source_digests() and not differences(run, source)
 
 
 def accept_source(run: Run, source: Source) -> None:
@@ -80,7 +85,7 @@ def accept_source(run: Run, source: Source) -> None:
 
 def pin_source(run: Run, source: Source) -> None:
     """Make the source the only model of a run that has nothing to resume from."""
-    if source.digest not in run.source_digests():
+    if not is_version_of(run, source):
         for log in run.path.glob("*.csv"):  # of an earlier model that never saved
             log.unlink()
     source.pin.write(run)
