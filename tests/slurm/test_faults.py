@@ -10,6 +10,7 @@ import pytest
 from site_support import attempts, cluster, queue, rank_process, slurm
 from support import assert_same_run, wait_until
 
+from largebatch.files import write_text
 from largebatch.launch.watchdog import log_path
 
 pytestmark = pytest.mark.slurm
@@ -30,7 +31,8 @@ def test_time_limit(grid, unbroken):
     grid.site(time_limit_minutes=2, environment={"PASS_SLEEP_S": "4"}).start()
     wait_until(lambda: grid.run.last_attempt()["outcome"] != "running", 300, 1)
     for task in grid.results.glob(f"launch/*/{grid.run.id}.json"):  # the rest need not be slow
-        task.write_text(task.read_text().replace('"PASS_SLEEP_S": "4"', '"PASS_SLEEP_S": "0"'))
+        faster = task.read_text().replace('"PASS_SLEEP_S": "4"', '"PASS_SLEEP_S": "0"')
+        write_text(task, faster)  # atomically, since the job is reading it
     assert_resumed(grid, unbroken, "stopped")
 
 
