@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -25,14 +26,21 @@ def _import_torch():
     sys.dont_write_bytecode = True
 
 
-def _check(task, folder, path):
+def _adopt(environment):
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def _check(task, folder, path, environment):
     from largebatch.launch.model_check import write_answer
 
     sys.path[:] = path
+    _adopt(environment)
     write_answer(task, folder)
 
 
-def _train(text):
+def _train(text, environment):
+    _adopt(environment)
     rank = multiprocessing.get_context("fork").Process(target=run_rank, args=(Task.from_json(text), Seat("fake")))
     rank.start()
     rank.join()
@@ -102,7 +110,7 @@ class FakeCluster:
             if action in ("done", "failed"):
                 break
             if action == "train":
-                self.process.submit(_train, task_path(job.folder, ended).read_text()).result()
+                self.process.submit(_train, task_path(job.folder, ended).read_text(), dict(os.environ)).result()
         self.jobs.pop(0)
 
     def drain(self):
@@ -120,6 +128,8 @@ def cluster(tmp_path, monkeypatch, warm_process):
     monkeypatch.setattr(sbatch.Script, "send", lambda script: fake.send(script))
     monkeypatch.setattr(submit, "_check_partition", lambda *_: None)
     monkeypatch.setattr(code, "freeze", lambda store: None)
-    monkeypatch.setattr(own_model, "_run_check", lambda *given: warm_process.submit(_check, *given, sys.path).result())
+    monkeypatch.setattr(
+        own_model, "_run_check", lambda *given: warm_process.submit(_check, *given, sys.path, dict(os.environ)).result()
+    )
     monkeypatch.setattr(api, "POLL_S", (0, 0))
     return fake

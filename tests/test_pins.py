@@ -273,6 +273,42 @@ def test_files_of_one_name_may_not_trade_their_contents(cluster):
     assert cluster.submit("one/run.toml").started == cluster.submit("two/run.toml").started == 0
 
 
+def test_a_variable_that_the_model_reads_is_pinned_but_not_those_of_the_site(cluster, monkeypatch):
+    top = "dict(os.environ), os.getenv('RANK'), os.environ.get('HF_TOKEN'), 'NOTE' in os.environ"
+    write_net("os.environ.get('WIDTH', 8)", top=top)
+    monkeypatch.setenv("NOTE", "private words")
+    monkeypatch.setenv("WIDTH", "3")
+    cluster.submit(write_run())
+    run = only_run(RESULTS)
+    assert set(read_json(run.path / "model.json")["files"]) == {"net.py", "$NOTE", "$WIDTH"}
+    assert not any(b"private words" in path.read_bytes() for path in RESULTS.rglob("*.json"))
+    monkeypatch.delenv("WIDTH")
+    cluster.drain()
+    assert "environment variable WIDTH" in cluster.status(run.id)[0].reason
+
+    monkeypatch.setenv("WIDTH", "3")
+    cluster.submit("run.toml")
+    monkeypatch.setenv("RANK", "1")
+    cluster.drain()
+    assert width_of(run) == 3 and cluster.status("run.toml")[0].state == "finished"
+    monkeypatch.setenv("WIDTH", "5")
+    assert cluster.status("run.toml")[0].state == "other-model"
+    with pytest.raises(UserError, match=r"has changed since.*\$WIDTH"):
+        cluster.submit("run.toml")
+
+
+@pytest.mark.slow
+def test_a_variable_of_the_profile_counts_with_the_profiles_value(cluster):
+    site = cluster.profile.read_text()
+    write(cluster.profile, f"{site}[environment]\nWIDTH = 3\n")
+    write_net("os.getenv('WIDTH', 8)")
+    cluster.train(write_run())
+    assert width_of(only_run(RESULTS)) == 3 and states("run.toml", cluster) == {"run.toml": "finished"}
+    write(cluster.profile, f"{site}[environment]\nWIDTH = 5\n")
+    with pytest.raises(UserError, match=r"has changed since.*\$WIDTH"):
+        cluster.submit("run.toml")
+
+
 def test_a_pack_that_is_swapped_is_not_trained_on(cluster, two_packs):
     shutil.copytree(two_packs[0], "pack")
     cluster.submit(write_run(model="dense-tiny", data="pack"))

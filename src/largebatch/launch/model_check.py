@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from largebatch.launch.own_model import ANSWER, COPY
 from largebatch.models.check import check
 from largebatch.pins.frozen import FrozenCopy, copy_files, mirrored
 from largebatch.pins.observe import Observer, is_installed
-from largebatch.pins.record import file_digest, look_up, model_digest, search_path
+from largebatch.pins.record import Inputs, file_digest, look_up, model_digest, search_path
+from largebatch.pins.variables import entry_of, is_setting
 from largebatch.privacy import names_account
 from largebatch.store import digest
 from largebatch.task import Task
@@ -31,6 +32,7 @@ class Trial:
     answer: dict[str, Any]  # an `error`, or the model's `footprint`
     modules: dict[str, Path]
     files: set[Path]  # the modules too
+    variables: dict[str, str]  # their digests
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -50,6 +52,7 @@ def _found(text: str, task: Task) -> list[Path]:
 
 def _observe(task: Task) -> Trial:
     os.chdir(task.module_folders[-1])
+    os.environ.update({name: str(value) for name, value in task.site.environment.items() if is_setting(name)})
     observer = Observer(task.spec.model.partition(":")[0], task.module_folders)
     with observer.watching():
         answer = check(task)
@@ -58,7 +61,7 @@ def _observe(task: Task) -> Trial:
     for path in (path for name in task.model_files for path in _found(name, task)):
         named |= {file for file in (path, *path.rglob("*")) if file.is_file() and file.suffix != ".pyc"}
     read = {path for path in observer.files() if not path.is_relative_to(task.pack)}
-    return Trial(answer, modules, {*modules.values(), *read, *named})
+    return Trial(answer, modules, {*modules.values(), *read, *named}, observer.variables())
 
 
 def _try_in_new_process(task: Task) -> Trial:
@@ -100,7 +103,7 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
         return {"error": f"model: {task.spec.model} is another model in the copy that its jobs would use. {ADVICE}"}
 
     used = {str(path.relative_to(root) if path.is_relative_to(root) else path): path for path in sorted(frozen.files)}
-    replace(copy, files={name: file_digest(path) for name, path in used.items()}).write()
+    replace(copy, files={name: file_digest(path) for name, path in used.items()}, variables=frozen.variables).write()
     files, locations = {}, {}
     for path in sorted(original.files):
         name = _name_of(path, task, follows_the_model=mirrored(path) in used)
@@ -108,9 +111,11 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
             name = f"elsewhere/{digest(str(path))}"
             locations[name] = str(path)
         files[name] = [file_digest(used.get(mirrored(path), path))]
+    files |= {entry_of(name): [value] for name, value in original.variables.items()}
+    inputs = Inputs([name for name in original.variables if name not in task.site.environment])
     modules = {name: str(path) for name, path in original.modules.items() if not is_installed(str(path))}
     pinned = {"digest": model_digest(frozen.files), "files": files, "locations": locations, "modules": modules}
-    return original.answer | pinned
+    return original.answer | pinned | {"inputs": None if FrozenCopy.around(task.module_folders[0]) else asdict(inputs)}
 
 
 def write_answer(task: Task, folder: Path) -> None:

@@ -12,7 +12,7 @@ from largebatch import privacy
 from largebatch.catalogue import Footprint
 from largebatch.errors import UserError
 from largebatch.pins.frozen import FrozenCopy, mirrored
-from largebatch.pins.record import Pin, keep_locations, variant_of
+from largebatch.pins.record import Inputs, Pin, inputs_path, keep_inputs, keep_locations, variant_of
 from largebatch.store import Run
 from largebatch.task import Task
 
@@ -27,6 +27,7 @@ class Source:
     copy: FrozenCopy
     modules: dict[str, Path]  # by their path below the folder from which they were imported
     locations: dict[str, str]  # the paths of the pin's files that lie elsewhere
+    inputs: Inputs | None  # None if it was itself read from a run's frozen copy
 
     @property
     def digest(self) -> str:
@@ -59,7 +60,8 @@ def check_model(task: Task, workspace: Path) -> CheckedModel:
     if task.spec.own_model:
         pin = Pin((found["digest"],), found["files"], variant_of(task.spec.resolved()))
         modules = {name: Path(path) for name, path in found["modules"].items()}
-        source = Source(pin, FrozenCopy.read(folder / COPY), modules, found["locations"])
+        inputs = Inputs(**found["inputs"]) if found["inputs"] else None
+        source = Source(pin, FrozenCopy.read(folder / COPY), modules, found["locations"], inputs)
     return CheckedModel(Footprint(**found["footprint"]), source)
 
 
@@ -81,6 +83,8 @@ def accept_source(run: Run, source: Source) -> None:
     if pin := Pin.of_run(run):
         pin.accepting(source.pin).write(run)
         keep_locations(run, source.locations)
+        if source.inputs and source.pin.variant == pin.variant:
+            keep_inputs(run, source.inputs)
 
 
 def pin_source(run: Run, source: Source) -> None:
@@ -89,6 +93,9 @@ def pin_source(run: Run, source: Source) -> None:
         for log in run.path.glob("*.csv"):  # of an earlier model that never saved
             log.unlink()
     source.pin.write(run)
+    inputs_path(run).unlink(missing_ok=True)
+    if source.inputs:
+        keep_inputs(run, source.inputs)
     keep_locations(run, source.locations)
     shutil.rmtree(run.recorded_model, ignore_errors=True)
     python_files = {name: path for name, path in source.modules.items() if path.suffix == ".py"}

@@ -5,13 +5,14 @@ Each file stands at its own absolute path below the copy's root, so relative pat
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from largebatch.errors import UserError
 from largebatch.files import read_json, write_json
 from largebatch.pins.record import file_digest
+from largebatch.pins.variables import value_digest
 from largebatch.store import Run
 
 MAX_COPIED_BYTES = 16 << 20
@@ -45,6 +46,7 @@ class FrozenCopy:
     folders: list[str]  # where modules are looked for; the last is the working directory
     declared: list[str]  # the run file's `model_files`
     files: Mapping[str, str]  # the digest of every file that the model reads
+    variables: Mapping[str, str] = field(default_factory=dict)  # and of every environment variable
 
     @classmethod
     def read(cls, root: Path) -> Self:
@@ -57,8 +59,14 @@ class FrozenCopy:
             return cls.read(run.frozen_model)
         return cls(run.frozen_model if run.frozen_model.exists() else run.recorded_model, ["."], [], {})
 
+    @classmethod
+    def around(cls, folder: Path) -> Self | None:
+        """The copy in which the folder lies, if it does."""
+        roots = (root for root in folder.parents if root.parts[-2:] == ("launch", "model"))
+        return next((cls.read(root) for root in roots if (root / MANIFEST).exists()), None)
+
     def write(self) -> None:
-        write_json(self.root / MANIFEST, {"folders": self.folders, "declared": self.declared, "files": self.files})
+        write_json(self.root / MANIFEST, {name: value for name, value in vars(self).items() if name != "root"})
 
     @property
     def module_folders(self) -> tuple[Path, ...]:
@@ -80,10 +88,16 @@ class FrozenCopy:
                 f"the model's file {changed[0]} has changed or gone since the run was submitted. Put it back, or "
                 "submit the run again from its run file or table."
             )
+        for name, digest in self.variables.items():
+            if value_digest(name) != digest:
+                raise UserError(
+                    f"the model reads the environment variable {name}, which is not as it was when the run was "
+                    "submitted. Give it the same value in both places, such as in the profile's [environment]."
+                )
 
     def install(self, run: Run) -> None:
         """Make it the run's copy. An equal one stays, since other ranks may be importing from it."""
         present = FrozenCopy.of_run(run)
-        if (present.folders, present.files) != (self.folders, self.files) or present.changed_files():
+        if replace(present, root=self.root, declared=self.declared) != self or present.changed_files():
             shutil.rmtree(run.frozen_model, ignore_errors=True)
             shutil.copytree(self.root, run.frozen_model, symlinks=True)

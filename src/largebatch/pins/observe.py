@@ -1,11 +1,14 @@
-"""Watching which modules and files a user's model takes in while it is tried."""
+"""Watching which modules, files and environment variables a user's model takes in while it is tried."""
 
 import importlib.util
 import json
 import os
+import re
 import site
 import sys
 import sysconfig
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,11 +18,13 @@ from types import FrameType
 from typing import Any
 
 import largebatch
+from largebatch.pins.variables import is_setting, value_digest
 
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 CREDENTIALS = ("token", "stored_tokens", ".netrc")  # which a model hub's client reads
 GENERATED = "_remote_module"  # torch writes and imports it
 LONGEST_PATH = 4096
+READS_OF_A_MAPPING = ("get", "__getitem__", "__contains__", "setdefault", "pop")
 
 
 @cache
@@ -56,6 +61,8 @@ class Observer:
         self._own_packages = {entry_module.partition(".")[0], *_installed_from_source()} - self._modules_before
         self._read: set[Path] = set()
         self._named: dict[Path, int | None] = {}  # with the time of its last change, when it was first named
+        self._environment, self._started = dict(os.environ), time.time_ns()
+        self._variables: dict[object, set[str]] = defaultdict(set)  # by the place in the code that reads them
         self._watching = False
 
     @contextmanager
@@ -85,8 +92,16 @@ class Observer:
     def files(self) -> set[Path]:
         """All else that it read. A named file that changed meanwhile is one of its outputs."""
         named = {path for path, changed in self._named.items() if changed and changed == _last_change(path)}
+        values = {_absolute(self._environment[name]) for name in self.variables() if name in self._environment}
+        named |= {path for path in values if 0 < (_last_change(path) or 0) < self._started}
         found = set(map(_source_of, self._read | named))
         return {path for path in found if path.is_file() and _may_decide_a_result(path)}
+
+    def variables(self) -> dict[str, str]:
+        """The digests of those that its own code read. Copying the whole environment reads none."""
+        kept = {name for name, value in self._environment.items() if os.environ.get(name) == value}
+        names = {name for read in self._variables.values() if not kept <= read for name in read}
+        return {name: value_digest(name, self._environment) for name in sorted(names) if is_setting(name)}
 
     def _is_model_code(self, module: str, file: str) -> bool:
         if module == self.entry_module or module.partition(".")[0] in self._own_packages:
@@ -121,6 +136,11 @@ class Observer:
             return None
         for value in list(frame.f_locals.values()):
             self._note_name(value)
+        for name in _variables_read_by(frame):
+            if isinstance(name, str) and os.environ.get(name) == self._environment.get(name):  # or the model set it
+                self._variables[frame.f_back.f_code, frame.f_back.f_lasti].add(name)
+        if frame.f_code is os.getenv.__code__ or frame.f_locals.get("self") is os.environ:
+            return None  # `files` sees to the values of the variables that count
         frame.f_trace_lines = False
         return self._on_return
 
@@ -149,6 +169,13 @@ class Observer:
 
         for module in (safetensors, safetensors.torch):
             vars(module)["safe_open"] = safe_open
+
+
+def _variables_read_by(call: FrameType) -> Sequence[object]:
+    code, arguments = call.f_code, call.f_locals
+    if code is os.getenv.__code__ or (code.co_name in READS_OF_A_MAPPING and arguments.get("self") is os.environ):
+        return [arguments.get("key")]
+    return re.findall(r"\$\{?(\w+)", str(arguments["path"])) if code is os.path.expandvars.__code__ else []
 
 
 def _last_change(path: Path) -> int | None:

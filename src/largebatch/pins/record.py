@@ -4,12 +4,13 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from largebatch.files import make_untracked, read_json, write_json
+from largebatch.pins.variables import entry_of, value_digest
 from largebatch.spec import RunSpec
 from largebatch.store import Run, digest
 
@@ -49,7 +50,7 @@ class Pin:
     """The versions of a model that count as one. There are several after `--same-model`."""
 
     digests: tuple[str, ...]  # of the whole model
-    files: Mapping[str, Sequence[str]]  # the digests of each file, by its name
+    files: Mapping[str, Sequence[str]]  # the digests of each file and other input, by its name
     variant: str  # runs of one variant read the same files
 
     @classmethod
@@ -125,14 +126,41 @@ def keep_locations(run: Run, locations: Mapping[str, str]) -> None:
         write_json(_locations_path(run), {**known, **locations})
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """What one version of a model found where it was submitted. A clone has other surroundings, and lacks this."""
+
+    variables: list[str]  # but for those that the profile set
+
+    def changed(self, pin: Pin, module_folders: Sequence[Path]) -> list[str]:
+        now = {entry_of(name): value_digest(name) for name in self.variables}
+        return [name for name, found in now.items() if found not in pin.files.get(name, [found])]
+
+
+def inputs_path(run: Run) -> Path:
+    return run.launch_folder / "model-inputs.json"
+
+
+def _inputs(run: Run) -> list[Inputs]:
+    return [Inputs(**each) for each in read_json(inputs_path(run))["versions"]] if inputs_path(run).exists() else []
+
+
+def keep_inputs(run: Run, inputs: Inputs) -> None:
+    if inputs not in (known := _inputs(run)):
+        make_untracked(run.launch_folder)
+        write_json(inputs_path(run), {"versions": [asdict(each) for each in (*known, inputs)]})
+
+
 def edited_files(run: Run, module_folders: Sequence[Path]) -> list[str]:
     """Which of the run's model files a request from these folders would find changed. It needs no torch.
 
     A file that is not at hand, as in a colleague's clone, tells nothing.
     """
     pin, locations = Pin.of_run(run), _locations(run)
-    edited = []
-    for name, digests in pin.files.items() if pin else ():
+    if pin is None:
+        return []
+    edited: list[str] = min((each.changed(pin, module_folders) for each in _inputs(run)), key=len, default=[])
+    for name, digests in pin.files.items():
         path = Path(locations[name]) if name in locations else look_up(name, module_folders)
         if path and os.access(path, os.R_OK) and file_digest(path) not in digests:
             edited.append(path.name)
