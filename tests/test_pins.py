@@ -309,6 +309,81 @@ def test_a_variable_of_the_profile_counts_with_the_profiles_value(cluster):
         cluster.submit("run.toml")
 
 
+def test_a_file_that_comes_or_goes_is_an_edit(cluster):
+    write("priors/1.txt", 1)
+    write("priors/2.txt", 2)
+    top = "os.listdir(HERE), os.path.exists('init.pt')"
+    write_net("sum(int(path.read_text()) for path in Path('priors').glob('*.txt'))", top=top)
+    cluster.train(write_run())
+
+    def seen():
+        return cluster.status("run.toml")[0].state, states("run.toml", cluster)["run.toml"]
+
+    write("priors/notes.md", "")
+    write_run("another.toml")
+    assert width_of(only_run(RESULTS)) == 3 and seen() == ("finished", "finished")
+    for added in ("priors/3.txt", "init.pt"):
+        write(added, 3)
+        assert seen() == ("other-model", "of another model source")
+        Path(added).unlink()
+    Path("priors/2.txt").unlink()
+    assert seen() == ("other-model", "of another model source")
+    cluster.submit("run.toml", same_model=True)
+    assert seen() == ("finished", "finished")
+    write("priors/2.txt", 2)
+    assert seen() == ("finished", "finished")
+    Path("net.py").unlink()
+    assert seen() == ("other-model", "of another model source")
+    shutil.rmtree(only_run(RESULTS).launch_folder)  # as in a clone
+    assert seen() == ("finished", "finished")
+
+
+LOOKS = {
+    "listdir": ("os.listdir('extra')", {}),
+    "walk": ("list(os.walk(HERE / 'extra'))", {}),
+    "glob": ("import glob; glob.glob('extra/*.pt')", {}),
+    "rglob": ("list((HERE / 'extra').rglob('*.pt'))", {}),
+    "is_file": ("(HERE / 'extra/new.pt').is_file()", {}),
+    "a failed load": ("try: torch.load('extra/new.pt')\nexcept FileNotFoundError: pass", {}),
+    "an argument": ("", {"model_args": {"folder": "extra"}}),
+    "declared": ("", {"model_files": ["extra"]}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("top", "settings"), LOOKS.values(), ids=LOOKS)
+def test_each_way_to_look_for_a_file_is_pinned(cluster, top, settings):
+    write("extra/unread.txt", "")
+    write_net(3, top=top)
+    cluster.train(write_run(**settings), stop_after=1)
+    cluster.train(only_run(RESULTS).id)
+    assert cluster.status("run.toml")[0].state == "finished" and cluster.submit("run.toml").started == 0
+    torch.save(0, "extra/new.pt")
+    assert cluster.status("run.toml")[0].state == "other-model"
+    with pytest.raises(UserError, match="has changed since"):
+        cluster.submit("run.toml")
+
+
+@pytest.mark.slow
+def test_a_job_does_not_read_a_file_that_came_while_it_waited(cluster, tmp_path):
+    write_net(f"5 if os.path.exists('{tmp_path}/wide') else 3")
+    cluster.submit(write_run())
+    write("wide", "")
+    cluster.drain()
+    assert "wide has changed, come or gone" in cluster.status("run.toml")[0].reason
+
+
+@pytest.mark.slow
+def test_a_parents_files_are_looked_for_beside_its_own_run_file(cluster):
+    write_net(3, "a/first.py")
+    write_run("a/run.toml", model="first:build")
+    write_net(3, "b/net.py")
+    cluster.train(write_run("b/run.toml", parent="../a/run.toml"))
+    assert states("b/run.toml", cluster) == {"run.toml": "finished"}
+    write_net(5, "a/first.py")
+    assert states("b/run.toml", cluster) == {"run.toml": "of another model source"}
+
+
 def test_a_pack_that_is_swapped_is_not_trained_on(cluster, two_packs):
     shutil.copytree(two_packs[0], "pack")
     cluster.submit(write_run(model="dense-tiny", data="pack"))

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from largebatch.catalogue import DATA_SETS
 from largebatch.errors import UserError, unknown
 from largebatch.launch.origins import Origin
-from largebatch.launch.plan import Wishes, mark_earlier
+from largebatch.launch.plan import EarlierRevision, Wishes, mark_earlier
 from largebatch.papers import TABLES
 from largebatch.papers.table import MAX_SEEDS, NAMED_RUNS, SCALES, Cell, Scale, Table
 from largebatch.pins.record import edited_files, latest_revisions
@@ -270,16 +270,24 @@ def origin_of(target: Target, options: Options) -> Origin:
     return Origin(name, options.scale, str(selection) if any(selection) else "")
 
 
+def _of_current_source(request: Request) -> Iterator[Request]:
+    """Those of the request and its ancestors that mean the files as they are now, each in its own folders."""
+    if not (request.as_recorded or isinstance(request, EarlierRevision)):
+        yield request
+    for parent in request.parents:
+        yield from _of_current_source(parent)
+
+
 def with_other_models(grid: Grid, options: Options) -> Grid:
     """Mark, in each cell, the versions of the user's model that are not the one in the grid's folders."""
     store = options.store
     cells = []
     for cell, asked in zip(grid.table.cells, grid.as_asked(options).cells, strict=True):
         if grid.folders and any(spec.own_model for spec in with_ancestors(cell.spec)):
-            specs = [each for spec in (*cell.specs(), *asked.specs()) for each in with_ancestors(spec)]
-            current = [spec for spec in specs if spec.revision == grid.latest[spec.model]]
-            runs = {run for spec in current for run in store.find(spec.hash)}
-            digests = {each for run in runs if edited_files(run, grid.folders) for each in run.source_digests()}
+            requests = (grid.request(cell, spec, {}) for spec in (*cell.specs(), *asked.specs()))
+            current = (each for request in requests for each in _of_current_source(request))
+            runs = {(run, each.module_folders) for each in current for run in store.find(each.spec.hash)}
+            digests = {each for run, folders in runs if edited_files(run, folders) for each in run.source_digests()}
             cell = replace(cell, other_models=tuple(sorted(digests)))
         cells.append(cell)
     return replace(grid, table=replace(grid.table, cells=cells))

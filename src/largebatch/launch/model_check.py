@@ -17,6 +17,7 @@ from typing import Any
 from largebatch.launch.own_model import ANSWER, COPY
 from largebatch.models.check import check
 from largebatch.pins.frozen import FrozenCopy, copy_files, mirrored
+from largebatch.pins.listings import Listing
 from largebatch.pins.observe import Observer, is_installed
 from largebatch.pins.record import Inputs, file_digest, look_up, model_digest, search_path
 from largebatch.pins.variables import entry_of, is_setting
@@ -33,6 +34,7 @@ class Trial:
     modules: dict[str, Path]
     files: set[Path]  # the modules too
     variables: dict[str, str]  # their digests
+    listings: set[Listing]
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -54,14 +56,34 @@ def _observe(task: Task) -> Trial:
     os.chdir(task.module_folders[-1])
     os.environ.update({name: str(value) for name, value in task.site.environment.items() if is_setting(name)})
     observer = Observer(task.spec.model.partition(":")[0], task.module_folders)
+    arguments = [path for text in _texts_in(task.spec.model_args) for path in _found(text, task)]
+    declared = [path for name in task.model_files for path in _found(name, task)]
+    for folder in filter(Path.is_dir, arguments):
+        observer.note_listing(Listing(folder, "*"))
     with observer.watching():
         answer = check(task)
     modules = observer.modules()
     named = {path for text in _texts_in(task.spec.model_args) for path in _found(text, task) if path.is_file()}
-    for path in (path for name in task.model_files for path in _found(name, task)):
+    for path in declared:
         named |= {file for file in (path, *path.rglob("*")) if file.is_file() and file.suffix != ".pyc"}
     read = {path for path in observer.files() if not path.is_relative_to(task.pack)}
-    return Trial(answer, modules, {*modules.values(), *read, *named}, observer.variables())
+    listings = {
+        each for listing in observer.listings() for each in _narrowed(listing, read - {*modules.values()}, task)
+    }
+    listings |= {Listing(folder, "**/*") for folder in declared if folder.is_dir()}
+    return Trial(answer, modules, {*modules.values(), *read, *named}, observer.variables(), listings)
+
+
+def _narrowed(listing: Listing, read: set[Path], task: Task) -> list[Listing]:
+    """Run files and logs come and go beside a model. So there, only the kinds of file that it read are listed."""
+    if listing.folder.is_relative_to(task.pack):
+        return []
+    if listing.pattern in ("*", "**/*") and any(
+        folder.is_relative_to(listing.folder) for folder in task.module_folders
+    ):
+        suffixes = {path.suffix for path in read if listing.folder in path.parents and path.suffix}
+        return [Listing(listing.folder, listing.pattern + suffix) for suffix in suffixes]
+    return [listing]
 
 
 def _try_in_new_process(task: Task) -> Trial:
@@ -76,6 +98,9 @@ def _freeze(task: Task, trial: Trial, root: Path) -> FrozenCopy:
     others = sorted(imported_from - set(task.module_folders))
     folders = [*task.module_folders, *others, task.module_folders[-1]]
     copy_files(trial.files - {path for path in trial.modules.values() if is_installed(str(path))}, folders, root)
+    for listing in trial.listings:
+        for folder in filter(os.path.isdir, (listing.folder, listing.folder / listing.pattern)):
+            (root / mirrored(folder)).mkdir(parents=True, exist_ok=True)
     return FrozenCopy(root, list(map(mirrored, folders)), list(task.model_files), {})
 
 
@@ -91,6 +116,19 @@ def _name_of(path: Path, task: Task, follows_the_model: bool) -> str | None:
     return None
 
 
+def _name_listing(listing: Listing, task: Task, in_place: bool) -> tuple[str, list[Any]]:
+    """Its name in the pin, and its entry in `Inputs`."""
+    first, last = task.module_folders[0], task.module_folders[-1]
+    start = -1 if listing.folder.is_relative_to(last) and not listing.folder.is_relative_to(first) else 0
+    folder = str(listing.folder) if in_place else os.path.relpath(listing.folder, task.module_folders[start])
+    name = str(Path(folder, listing.pattern))
+    if in_place or names_account(f"/{name}"):
+        name = f"elsewhere/{digest(name)}"
+    elif start:
+        name += " in the working directory"
+    return f"the listing of {name}", [start, folder, listing.pattern]
+
+
 def check_own_model(task: Task, root: Path) -> dict[str, Any]:
     original = _try_in_new_process(task)
     if "error" in original.answer:
@@ -103,7 +141,13 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
         return {"error": f"model: {task.spec.model} is another model in the copy that its jobs would use. {ADVICE}"}
 
     used = {str(path.relative_to(root) if path.is_relative_to(root) else path): path for path in sorted(frozen.files)}
-    replace(copy, files={name: file_digest(path) for name, path in used.items()}, variables=frozen.variables).write()
+    in_place = sorted(original.listings & frozen.listings)
+    replace(
+        copy,
+        files={name: file_digest(path) for name, path in used.items()},
+        variables=frozen.variables,
+        listings=[[str(each.folder), each.pattern, each.digest(task.run)] for each in in_place],
+    ).write()
     files, locations = {}, {}
     for path in sorted(original.files):
         name = _name_of(path, task, follows_the_model=mirrored(path) in used)
@@ -111,11 +155,19 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
             name = f"elsewhere/{digest(str(path))}"
             locations[name] = str(path)
         files[name] = [file_digest(used.get(mirrored(path), path))]
+    found_files = list(files)
     files |= {entry_of(name): [value] for name, value in original.variables.items()}
-    inputs = Inputs([name for name in original.variables if name not in task.site.environment])
+    inputs = Inputs([name for name in original.variables if name not in task.site.environment], found_files, {})
+    from_a_copy = FrozenCopy.around(task.module_folders[0])  # whose folders hold only what the model read
+    copied = [each for each in original.listings if (root / mirrored(each.folder), each.pattern) in frozen.listings]
+    for listing in in_place if from_a_copy else sorted({*in_place, *copied}):
+        name, inputs.listings[name] = _name_listing(listing, task, listing in in_place)
+        files[name] = [listing.digest(task.run)]
+        if listing in in_place:
+            locations[name] = f"the listing of {listing.folder / listing.pattern}"
     modules = {name: str(path) for name, path in original.modules.items() if not is_installed(str(path))}
     pinned = {"digest": model_digest(frozen.files), "files": files, "locations": locations, "modules": modules}
-    return original.answer | pinned | {"inputs": None if FrozenCopy.around(task.module_folders[0]) else asdict(inputs)}
+    return original.answer | pinned | {"inputs": None if from_a_copy else asdict(inputs)}
 
 
 def write_answer(task: Task, folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Self
 
 from largebatch.errors import UserError
 from largebatch.files import read_json, write_json
+from largebatch.pins.listings import Listing
 from largebatch.pins.record import file_digest
 from largebatch.pins.variables import value_digest
 from largebatch.store import Run
@@ -47,6 +48,7 @@ class FrozenCopy:
     declared: list[str]  # the run file's `model_files`
     files: Mapping[str, str]  # the digest of every file that the model reads
     variables: Mapping[str, str] = field(default_factory=dict)  # and of every environment variable
+    listings: list[list[str]] = field(default_factory=list)  # folder, pattern and digest of those made in place
 
     @classmethod
     def read(cls, root: Path) -> Self:
@@ -73,7 +75,13 @@ class FrozenCopy:
         return tuple(self.root / folder for folder in self.folders)
 
     def changed_files(self) -> list[Path]:
-        return [(self.root / name).resolve() for name in self.files if not self._is_unchanged(name)]
+        files = [(self.root / name).resolve() for name in self.files if not self._is_unchanged(name)]
+        run = Run(self.root.parent.parent)
+        return files + [
+            Path(folder, pattern)
+            for folder, pattern, digest in self.listings
+            if Listing(Path(folder), pattern).digest(run) != digest
+        ]
 
     def _is_unchanged(self, name: str) -> bool:
         path = self.root / name
@@ -85,7 +93,7 @@ class FrozenCopy:
     def require_unchanged(self) -> None:
         if changed := self.changed_files():
             raise UserError(
-                f"the model's file {changed[0]} has changed or gone since the run was submitted. Put it back, or "
+                f"the model's file {changed[0]} has changed, come or gone since the run was submitted. Put it back, or "
                 "submit the run again from its run file or table."
             )
         for name, digest in self.variables.items():

@@ -1,4 +1,4 @@
-"""Watching which modules, files and environment variables a user's model takes in while it is tried."""
+"""Watching which modules, files, folders and environment variables a user's model takes in while it is tried."""
 
 import importlib.util
 import json
@@ -18,12 +18,15 @@ from types import FrameType
 from typing import Any
 
 import largebatch
+from largebatch.pins.listings import Listing
 from largebatch.pins.variables import is_setting, value_digest
 
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 CREDENTIALS = ("token", "stored_tokens", ".netrc")  # which a model hub's client reads
 GENERATED = "_remote_module"  # torch writes and imports it
 LONGEST_PATH = 4096
+TESTS_OF_A_PATH = ("exists", "lexists", "isfile", "isdir", "is_file", "is_dir")
+SCANS = ("os.listdir", "os.scandir", "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
 READS_OF_A_MAPPING = ("get", "__getitem__", "__contains__", "setdefault", "pop")
 
 
@@ -63,6 +66,7 @@ class Observer:
         self._named: dict[Path, int | None] = {}  # with the time of its last change, when it was first named
         self._environment, self._started = dict(os.environ), time.time_ns()
         self._variables: dict[object, set[str]] = defaultdict(set)  # by the place in the code that reads them
+        self._listings: dict[Listing, object] = {}  # with what each held when it was first looked at
         self._watching = False
 
     @contextmanager
@@ -97,6 +101,19 @@ class Observer:
         found = set(map(_source_of, self._read | named))
         return {path for path in found if path.is_file() and _may_decide_a_result(path)}
 
+    def listings(self) -> set[Listing]:
+        """Where it looked for files. A place that changed meanwhile holds its outputs."""
+        steady = (listing for listing, held in self._listings.items() if held == _contents(listing))
+        return {listing for listing in steady if _may_decide_a_result(listing.folder / listing.pattern)}
+
+    def note_listing(self, listing: Listing) -> None:
+        if listing not in self._listings:
+            watching, self._watching = self._watching, False
+            try:
+                self._listings[listing] = _contents(listing)
+            finally:
+                self._watching = watching
+
     def variables(self) -> dict[str, str]:
         """The digests of those that its own code read. Copying the whole environment reads none."""
         kept = {name for name, value in self._environment.items() if os.environ.get(name) == value}
@@ -115,8 +132,33 @@ class Observer:
         reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if self._watching and (reads or event == "sqlite3.connect") and not isinstance(arguments[0], int):
             self._note_read(_absolute(arguments[0]))
+        elif self._watching and event in SCANS and not isinstance(arguments[0], int):
+            self._note_scan(event, arguments)
+
+    def _note_scan(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "glob.glob/2":
+            pattern = os.fsdecode(arguments[0])
+            pattern = pattern if arguments[1] else pattern.replace("**", "*")
+            listing = Listing.of_pattern(_absolute(arguments[2] or "."), pattern)
+        elif event.startswith("pathlib"):
+            listing = Listing.of_pattern(_absolute(arguments[0]), "**/" * event.endswith("rglob") + str(arguments[1]))
+        else:
+            listing = Listing(_absolute(arguments[0] or "."), "*")
+        # A search by pattern scans folders, and only its matches count.
+        in_search = event.startswith("os.") and any("glob" in call.f_code.co_name for call in _callers()[:-1])
+        if not in_search and self._is_looked_for_by_model(listing.folder):
+            self.note_listing(listing)
+
+    def _is_looked_for_by_model(self, path: Path) -> bool:
+        """By its own code, or by a library to which it handed the path. An import looks everywhere."""
+        callers = _callers()
+        if not callers or any("importlib" in str(call.f_globals.get("__name__")) for call in callers):
+            return False
+        return self._is_model_frame(callers[-1]) or (path in self._named and self._is_asked_for_by_model(path))
 
     def _note_read(self, path: Path) -> None:
+        if _last_change(path) is None and self._is_looked_for_by_model(path):
+            self.note_listing(Listing.of_path(path))
         if path.suffix in (".py", ".pyc") or self._is_asked_for_by_model(path):
             self._read.add(path)
 
@@ -136,6 +178,10 @@ class Observer:
             return None
         for value in list(frame.f_locals.values()):
             self._note_name(value)
+        if frame.f_code.co_name in TESTS_OF_A_PATH and frame.f_code.co_argcount:
+            tested = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(tested, str | PurePath):
+                self.note_listing(Listing.of_path(_absolute(tested)))
         for name in _variables_read_by(frame):
             if isinstance(name, str) and os.environ.get(name) == self._environment.get(name):  # or the model set it
                 self._variables[frame.f_back.f_code, frame.f_back.f_lasti].add(name)
@@ -169,6 +215,26 @@ class Observer:
 
         for module in (safetensors, safetensors.torch):
             vars(module)["safe_open"] = safe_open
+
+
+def _callers() -> list[FrameType]:
+    """The calls that led to this module, from the latest back to the first outside the standard library."""
+    frame: FrameType | None = sys._getframe()
+    callers = []
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module != __name__:
+            callers.append(frame)
+            if module.partition(".")[0] not in sys.stdlib_module_names:
+                break
+        frame = frame.f_back
+    return callers
+
+
+def _contents(listing: Listing) -> dict[str, int | None]:
+    """Each name, and for a file the time of its last change."""
+    paths = {name: listing.folder / name for name in listing.names()}
+    return {name: _last_change(path) if os.path.isfile(path) else None for name, path in paths.items()}  # noqa: PTH113
 
 
 def _variables_read_by(call: FrameType) -> Sequence[object]:

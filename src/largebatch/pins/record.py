@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from largebatch.files import make_untracked, read_json, write_json
+from largebatch.pins.listings import Listing
 from largebatch.pins.variables import entry_of, value_digest
 from largebatch.spec import RunSpec
 from largebatch.store import Run, digest
@@ -131,10 +132,21 @@ class Inputs:
     """What one version of a model found where it was submitted. A clone has other surroundings, and lacks this."""
 
     variables: list[str]  # but for those that the profile set
+    files: list[str]  # by their names in the pin, like the listings
+    listings: dict[str, list[Any]]  # which module folder each starts from, its folder from there, and its pattern
 
-    def changed(self, pin: Pin, module_folders: Sequence[Path]) -> list[str]:
+    def changed(self, run: Run, pin: Pin, module_folders: Sequence[Path]) -> list[str]:
         now = {entry_of(name): value_digest(name) for name in self.variables}
-        return [name for name, found in now.items() if found not in pin.files.get(name, [found])]
+        for name, (start, folder, pattern) in self.listings.items():
+            now[name] = Listing(Path(os.path.normpath(module_folders[start] / folder)), pattern).digest(run)
+        locations = _locations(run)
+        changed = [name for name, found in now.items() if found not in pin.files.get(name, [found])]
+        gone = [name for name in self.files if not _find(name, locations, module_folders)]
+        return [locations.get(name, name) for name in (*gone, *changed)]
+
+
+def _find(name: str, locations: Mapping[str, str], module_folders: Sequence[Path]) -> Path | None:
+    return look_up(locations.get(name, name), module_folders)
 
 
 def inputs_path(run: Run) -> Path:
@@ -154,14 +166,14 @@ def keep_inputs(run: Run, inputs: Inputs) -> None:
 def edited_files(run: Run, module_folders: Sequence[Path]) -> list[str]:
     """Which of the run's model files a request from these folders would find changed. It needs no torch.
 
-    A file that is not at hand, as in a colleague's clone, tells nothing.
+    In a colleague's clone, a file that is not at hand tells nothing.
     """
     pin, locations = Pin.of_run(run), _locations(run)
     if pin is None:
         return []
-    edited: list[str] = min((each.changed(pin, module_folders) for each in _inputs(run)), key=len, default=[])
+    edited: list[str] = min((each.changed(run, pin, module_folders) for each in _inputs(run)), key=len, default=[])
     for name, digests in pin.files.items():
-        path = Path(locations[name]) if name in locations else look_up(name, module_folders)
+        path = _find(name, locations, module_folders)
         if path and os.access(path, os.R_OK) and file_digest(path) not in digests:
             edited.append(path.name)
     return edited
