@@ -1,6 +1,8 @@
 """A run is pinned to its data and to all that the user's model reads."""
 
 import shutil
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -48,7 +50,7 @@ WAYS = {
         "lib/sizes.py", "sys.path.insert(0, str(HERE.parent / 'lib'))", "__import__('sizes').WIDTH", True
     ),
     "a module by an absolute path": (
-        "../lib/sizes.py", "sys.path.insert(0, '{outside}/lib')", "__import__('sizes').WIDTH", False
+        "../lib/sizes.py", "sys.path.insert(0, '{outside}/lib')", "__import__('sizes').WIDTH", True
     ),
     "safetensors": (
         "lab/w.safetensors",
@@ -382,6 +384,32 @@ def test_a_parents_files_are_looked_for_beside_its_own_run_file(cluster):
     assert states("b/run.toml", cluster) == {"run.toml": "finished"}
     write_net(5, "a/first.py")
     assert states("b/run.toml", cluster) == {"run.toml": "of another model source"}
+
+
+def submit_with_a_library(cluster, library):
+    write(library / "blocks/__init__.py", "from . import sizes")
+    put(f"{library}/blocks/sizes.py", 3)
+    write_net("blocks.sizes.WIDTH", "lab/net.py", f"sys.path.insert(0, '{library}'); import blocks")
+    cluster.submit(write_run("lab/run.toml"))
+    put(f"{library}/blocks/sizes.py", 5)
+    return only_run(RESULTS)
+
+
+def test_a_module_from_an_absolute_folder_is_imported_from_its_copy(cluster, tmp_path):
+    run = submit_with_a_library(cluster, tmp_path / "lib")
+    cluster.drain()
+    assert width_of(run) == 3 and cluster.submit(run.id).started == 0
+    assert cluster.status("lab/run.toml")[0].state == "other-model"
+    put(f"{tmp_path}/lib/blocks/sizes.py", 3)
+    assert cluster.status("lab/run.toml")[0].state == "finished"
+
+
+@pytest.mark.slow
+def test_evaluate_imports_such_a_module_from_its_copy_too(cluster, tmp_path):
+    run = submit_with_a_library(cluster, tmp_path / "lib")
+    cluster.drain()
+    done = subprocess.run([sys.executable, "-m", "largebatch", "evaluate", run.id], capture_output=True, text=True)
+    assert done.returncode == 0 and f"{cluster.status(run.id)[0].val_top1_error:.2f}" in done.stdout, done.stderr
 
 
 def test_a_pack_that_is_swapped_is_not_trained_on(cluster, two_packs):

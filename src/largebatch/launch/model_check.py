@@ -35,6 +35,7 @@ class Trial:
     files: set[Path]  # the modules too
     variables: dict[str, str]  # their digests
     listings: set[Listing]
+    searched: set[Path]  # `sys.path`, as the model left it
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -52,7 +53,9 @@ def _found(text: str, task: Task) -> list[Path]:
     return list(filter(os.path.exists, candidates))[:1]
 
 
-def _observe(task: Task) -> Trial:
+def _observe(task: Task, copy: FrozenCopy | None) -> Trial:
+    if copy:
+        copy.serve_modules()
     os.chdir(task.module_folders[-1])
     os.environ.update({name: str(value) for name, value in task.site.environment.items() if is_setting(name)})
     observer = Observer(task.spec.model.partition(":")[0], task.module_folders)
@@ -71,7 +74,9 @@ def _observe(task: Task) -> Trial:
         each for listing in observer.listings() for each in _narrowed(listing, read - {*modules.values()}, task)
     }
     listings |= {Listing(folder, "**/*") for folder in declared if folder.is_dir()}
-    return Trial(answer, modules, {*modules.values(), *read, *named}, observer.variables(), listings)
+    return Trial(
+        answer, modules, {*modules.values(), *read, *named}, observer.variables(), listings, set(search_path(()))
+    )
 
 
 def _narrowed(listing: Listing, read: set[Path], task: Task) -> list[Listing]:
@@ -86,10 +91,10 @@ def _narrowed(listing: Listing, read: set[Path], task: Task) -> list[Listing]:
     return [listing]
 
 
-def _try_in_new_process(task: Task) -> Trial:
+def _try_in_new_process(task: Task, copy: FrozenCopy | None) -> Trial:
     """Each trial must import the user's modules afresh. A fork has torch already."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(_observe, task).result()
+        return process.submit(_observe, task, copy).result()
 
 
 def _freeze(task: Task, trial: Trial, root: Path) -> FrozenCopy:
@@ -101,7 +106,12 @@ def _freeze(task: Task, trial: Trial, root: Path) -> FrozenCopy:
     for listing in trial.listings:
         for folder in filter(os.path.isdir, (listing.folder, listing.folder / listing.pattern)):
             (root / mirrored(folder)).mkdir(parents=True, exist_ok=True)
-    return FrozenCopy(root, list(map(mirrored, folders)), list(task.model_files), {})
+    modules = {
+        name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): mirrored(path)
+        for name, path in own_modules.items()
+        if path.suffix == ".py"
+    }
+    return FrozenCopy(root, list(map(mirrored, folders)), list(task.model_files), {}, modules=modules)
 
 
 def _name_of(path: Path, task: Task, follows_the_model: bool) -> str | None:
@@ -130,11 +140,12 @@ def _name_listing(listing: Listing, task: Task, in_place: bool) -> tuple[str, li
 
 
 def check_own_model(task: Task, root: Path) -> dict[str, Any]:
-    original = _try_in_new_process(task)
+    from_a_copy = FrozenCopy.around(task.module_folders[0])
+    original = _try_in_new_process(task, from_a_copy)
     if "error" in original.answer:
         return original.answer
     copy = _freeze(task, original, root)
-    frozen = _try_in_new_process(replace(task, module_folders=copy.module_folders))
+    frozen = _try_in_new_process(replace(task, module_folders=copy.module_folders), copy)
     if "error" in frozen.answer:
         return {"error": f"{frozen.answer['error']}\nThat was from the copy that its jobs would use. {ADVICE}"}
     if frozen.answer != original.answer or model_digest(frozen.files) != model_digest(original.files):
@@ -149,8 +160,10 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
         listings=[[str(each.folder), each.pattern, each.digest(task.run)] for each in in_place],
     ).write()
     files, locations = {}, {}
+    # The model names these folders by absolute paths, so their files do not move with it.
+    fixed = {folder for folder in frozen.searched if mirrored(folder) in copy.folders} - set(task.module_folders)
     for path in sorted(original.files):
-        name = _name_of(path, task, follows_the_model=mirrored(path) in used)
+        name = _name_of(path, task, follows_the_model=mirrored(path) in used and fixed.isdisjoint(path.parents))
         if name is None:
             name = f"elsewhere/{digest(str(path))}"
             locations[name] = str(path)
@@ -158,12 +171,13 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
     found_files = list(files)
     files |= {entry_of(name): [value] for name, value in original.variables.items()}
     inputs = Inputs([name for name in original.variables if name not in task.site.environment], found_files, {})
-    from_a_copy = FrozenCopy.around(task.module_folders[0])  # whose folders hold only what the model read
     copied = [each for each in original.listings if (root / mirrored(each.folder), each.pattern) in frozen.listings]
+    # The folders of a run's copy hold only what the model read.
     for listing in in_place if from_a_copy else sorted({*in_place, *copied}):
-        name, inputs.listings[name] = _name_listing(listing, task, listing in in_place)
+        absolute = listing in in_place or not fixed.isdisjoint((listing.folder, *listing.folder.parents))
+        name, inputs.listings[name] = _name_listing(listing, task, absolute)
         files[name] = [listing.digest(task.run)]
-        if listing in in_place:
+        if absolute:
             locations[name] = f"the listing of {listing.folder / listing.pattern}"
     modules = {name: str(path) for name, path in original.modules.items() if not is_installed(str(path))}
     pinned = {"digest": model_digest(frozen.files), "files": files, "locations": locations, "modules": modules}

@@ -4,8 +4,11 @@ Each file stands at its own absolute path below the copy's root, so relative pat
 """
 
 import shutil
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from typing import Self
 
@@ -49,6 +52,7 @@ class FrozenCopy:
     files: Mapping[str, str]  # the digest of every file that the model reads
     variables: Mapping[str, str] = field(default_factory=dict)  # and of every environment variable
     listings: list[list[str]] = field(default_factory=list)  # folder, pattern and digest of those made in place
+    modules: Mapping[str, str] = field(default_factory=dict)  # the file of each copied module, by its name
 
     @classmethod
     def read(cls, root: Path) -> Self:
@@ -90,7 +94,19 @@ class FrozenCopy:
         # A container has its packages elsewhere, and a module that is really gone fails to import.
         return path.suffix == ".py" and Path(name).is_absolute()
 
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        """For Python's import system. It applies while the copy is on `sys.path`."""
+        if name in self.modules and str(self.module_folders[0]) in sys.path:
+            return spec_from_file_location(name, self.root / self.modules[name])
+        return None
+
+    def serve_modules(self) -> None:
+        """Have its modules imported from their copies, whatever folders the model puts first on `sys.path`."""
+        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder != self)]
+
     def require_unchanged(self) -> None:
+        """Call it before importing from the copy. It holds for the copied modules only, so it serves those."""
+        self.serve_modules()
         if changed := self.changed_files():
             raise UserError(
                 f"the model's file {changed[0]} has changed, come or gone since the run was submitted. Put it back, or "
