@@ -377,12 +377,13 @@ def test_a_job_does_not_read_a_file_that_came_while_it_waited(cluster, tmp_path)
 
 @pytest.mark.slow
 def test_a_parents_files_are_looked_for_beside_its_own_run_file(cluster):
-    write_net(3, "a/first.py")
-    write_run("a/run.toml", model="first:build")
+    write_net(3, "a/net.py")
+    write("a/start.txt", 1)
+    write_run("a/run.toml", model_args={"start": "start.txt"})
     write_net(3, "b/net.py")
-    cluster.train(write_run("b/run.toml", parent="../a/run.toml"))
+    cluster.train(write_run("b/run.toml", parent="../a/run.toml", model_args={"start": "none"}))
     assert states("b/run.toml", cluster) == {"run.toml": "finished"}
-    write_net(5, "a/first.py")
+    write("a/start.txt", 2)
     assert states("b/run.toml", cluster) == {"run.toml": "of another model source"}
 
 

@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -53,20 +54,23 @@ def _found(text: str, task: Task) -> list[Path]:
     return list(filter(os.path.exists, candidates))[:1]
 
 
+def _named_by_arguments(task: Task) -> list[Path]:
+    return [path for text in _texts_in(task.spec.model_args) for path in _found(text, task)]
+
+
 def _observe(task: Task, copy: FrozenCopy | None) -> Trial:
     if copy:
         copy.serve_modules()
     os.chdir(task.module_folders[-1])
     os.environ.update({name: str(value) for name, value in task.site.environment.items() if is_setting(name)})
     observer = Observer(task.spec.model.partition(":")[0], task.module_folders)
-    arguments = [path for text in _texts_in(task.spec.model_args) for path in _found(text, task)]
     declared = [path for name in task.model_files for path in _found(name, task)]
-    for folder in filter(Path.is_dir, arguments):
+    for folder in filter(Path.is_dir, _named_by_arguments(task)):
         observer.note_listing(Listing(folder, "*"))
     with observer.watching():
         answer = check(task)
     modules = observer.modules()
-    named = {path for text in _texts_in(task.spec.model_args) for path in _found(text, task) if path.is_file()}
+    named = set(filter(Path.is_file, _named_by_arguments(task)))
     for path in declared:
         named |= {file for file in (path, *path.rglob("*")) if file.is_file() and file.suffix != ".pyc"}
     read = {path for path in observer.files() if not path.is_relative_to(task.pack)}
@@ -81,7 +85,7 @@ def _observe(task: Task, copy: FrozenCopy | None) -> Trial:
 
 def _narrowed(listing: Listing, read: set[Path], task: Task) -> list[Listing]:
     """Run files and logs come and go beside a model. So there, only the kinds of file that it read are listed."""
-    if listing.folder.is_relative_to(task.pack):
+    if listing.folder.is_relative_to(task.pack) or listing == Listing(Path(tempfile.gettempdir()), "*"):
         return []
     if listing.pattern in ("*", "**/*") and any(
         folder.is_relative_to(listing.folder) for folder in task.module_folders
@@ -153,11 +157,19 @@ def check_own_model(task: Task, root: Path) -> dict[str, Any]:
 
     used = {str(path.relative_to(root) if path.is_relative_to(root) else path): path for path in sorted(frozen.files)}
     in_place = sorted(original.listings & frozen.listings)
+    # A folder that is only named, such as a scratch folder, may be another on a compute node.
+    only_named = {
+        Listing(path, "*")
+        for path in _named_by_arguments(task)
+        if not any(path in file.parents for file in frozen.files)
+    }
     replace(
         copy,
         files={name: file_digest(path) for name, path in used.items()},
         variables=frozen.variables,
-        listings=[[str(each.folder), each.pattern, each.digest(task.run)] for each in in_place],
+        listings=[
+            [str(each.folder), each.pattern, each.digest(task.run)] for each in in_place if each not in only_named
+        ],
     ).write()
     files, locations = {}, {}
     # The model names these folders by absolute paths, so their files do not move with it.
